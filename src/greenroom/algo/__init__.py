@@ -1,0 +1,1 @@
+"""PPO's arithmetic, as pure functions: no model, file or device."""

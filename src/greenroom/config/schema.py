@@ -1,0 +1,66 @@
+"""The whole config, and the rules that span its blocks."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from greenroom.config.data import DataConfig
+from greenroom.config.rewards import RewardSetting, ScoringConfig
+from greenroom.config.runs import CheckpointConfig, LogConfig
+from greenroom.config.section import Auto, Count, PositiveCount, Section
+from greenroom.config.training import (
+    ActorConfig,
+    AdvantageConfig,
+    ComputeConfig,
+    CriticConfig,
+    EvalConfig,
+    RolloutConfig,
+)
+
+
+class Config(Section):
+    model: Annotated[str, Field(min_length=1)]
+    """A causal language model: a hub id or a folder."""
+    output_dir: str = "runs/default"
+    """The run folder. Training again into the same one resumes."""
+    steps: PositiveCount = 100
+    """Steps to train, critic warm-up included."""
+    seed: Count = 0
+    """Decides the order of prompts, every sampled token and every shuffle."""
+    device: str = "auto"
+    """`cpu`, `cuda` or `cuda:N`. `auto` is CUDA where there is one."""
+    dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """The compute type; trained weights stay fp32. `auto` is bf16 where the hardware has it."""
+    offload: bool | Auto = "auto"
+    """Keep only the working role on the accelerator. `auto` does so when all of them would not fit."""
+    data: DataConfig = DataConfig()
+    reward: RewardSetting | None = None
+    """`math`, `file.py:name`, `module:name`, `{model: id}`, or a list of these with weights."""
+    scoring: ScoringConfig = ScoringConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    actor: ActorConfig = ActorConfig()
+    critic: CriticConfig = CriticConfig()
+    advantage: AdvantageConfig = AdvantageConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    eval: EvalConfig = EvalConfig()
+    log: LogConfig = LogConfig()
+    compute: ComputeConfig = ComputeConfig()
+
+    @property
+    def has_critic(self) -> bool:
+        return self.advantage.estimator == "gae"
+
+    @model_validator(mode="after")
+    def _blocks_agree(self) -> Self:
+        window, estimator = self.rollout.window, self.advantage.estimator
+        if window is not None and self.advantage.edge_tokens >= window:
+            raise ValueError(
+                f"advantage.edge_tokens ({self.advantage.edge_tokens}) must be less than rollout.window ({window}), "
+                "or a paused segment would have nothing to train on"
+            )
+        if not self.has_critic:
+            if window is not None:
+                raise ValueError(f"{estimator} has no critic to value a paused response: set rollout.window=null")
+            if self.rollout.samples < 2:
+                raise ValueError(f"{estimator} compares a prompt's responses: set rollout.samples to 2 or more")
+        return self

@@ -1,0 +1,144 @@
+"""The blocks that say how to sample and learn."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+
+from greenroom.config.section import (
+    Auto,
+    Count,
+    Fraction,
+    NonNegative,
+    Number,
+    Positive,
+    PositiveCount,
+    Section,
+)
+
+StopStrings = Annotated[
+    list[Annotated[str, Field(min_length=1)]], BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)
+]
+
+
+class RolloutConfig(Section):
+    prompts: PositiveCount = 16
+    """`prompts` x `samples` episodes are alive at once."""
+    samples: PositiveCount = 4
+    """Episodes per prompt."""
+    max_new_tokens: PositiveCount = 512
+    """The most tokens sampled in one episode, over all of its windows."""
+    window: PositiveCount | None = None
+    """Tokens sampled per episode per step. `null` is plain PPO."""
+    temperature: Positive = 1.0
+    """Divides the logits, in sampling and in training alike."""
+    stop: StopStrings = []
+    """Strings that end a response, and stay in it. The model's stop ids always count."""
+    engine: Literal["embedded"] = "embedded"
+    """What samples the responses."""
+    lag: Literal[0] = 0
+    """How many steps sampling runs ahead of training."""
+
+
+class LoraConfig(Section):
+    rank: PositiveCount = 16
+    """The rank of the adapter on each of the body's linear layers."""
+    alpha: Positive | None = None
+    """The adapter is scaled by `alpha / rank`. `null` is twice the rank."""
+
+
+class RoleConfig(Section):
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the learning rate falls over this role's own budget of updates."""
+    lr_warmup_updates: Count = 0
+    """Updates over which the learning rate first rises."""
+    weight_decay: NonNegative = 0.0
+    """AdamW's weight decay."""
+    max_grad_norm: Positive | None = 1.0
+    """Gradients are clipped to this norm."""
+    lora: LoraConfig | None = None
+    """Train a LoRA adapter instead of every weight, as in `{rank: 16}`."""
+
+
+class ActorConfig(RoleConfig):
+    epochs: PositiveCount = 1
+    """Passes over a step's segments."""
+    minibatches: PositiveCount = 1
+    """Optimizer updates per epoch."""
+    lr: NonNegative = 1e-6
+    """The peak learning rate."""
+    clip_low: Fraction = 0.2
+    """The probability ratio is clipped below at `1 - clip_low`."""
+    clip_high: NonNegative = 0.28
+    """The probability ratio is clipped above at `1 + clip_high`."""
+    dual_clip: Annotated[Number, Field(gt=1)] | None = 10.0
+    """The largest ratio that counts where the advantage is negative."""
+    kl_coef: NonNegative = 0.0
+    """The weight of the KL divergence from the starting model. At 0 no reference model is loaded."""
+    kl_mode: Literal["loss", "reward"] = "loss"
+    """Whether the KL term is added to the loss or taken from each action's reward."""
+    entropy_coef: NonNegative = 0.0
+    """The weight of the entropy bonus."""
+    positive_lm_coef: NonNegative = 0.0
+    """The weight of a language-model loss on episodes that finished with a reward above 0."""
+
+
+class CriticConfig(RoleConfig):
+    model: str | None = None
+    """Any checkpoint with the actor's vocabulary. `null` follows `model`."""
+    head: Literal["auto", "keep", "reset"] = "auto"
+    """`auto` keeps a good value head and replaces any other; `keep` refuses to replace it; `reset` always does."""
+    epochs: PositiveCount | None = None
+    """Passes over the episodes that finished in a step. `null` follows `actor.epochs`."""
+    minibatches: PositiveCount | None = None
+    """Optimizer updates per epoch. `null` follows `actor.minibatches`."""
+    warmup_steps: Count | None = None
+    """Steps in which only the critic trains. `null` is one full response's windows for a fresh head, else 0."""
+    lr: NonNegative = 1e-5
+    """The peak learning rate."""
+    clip_low: NonNegative = 0.5
+    """How far a value may fall in one step before its loss is clipped."""
+    clip_high: NonNegative = 0.6
+    """How far a value may rise in one step before its loss is clipped."""
+
+
+class AdvantageConfig(Section):
+    estimator: Literal["gae", "grpo", "rloo"] = "gae"
+    """`grpo` and `rloo` are baselines that build no critic."""
+    gamma: Fraction = 1.0
+    """The discount per action."""
+    lam: Fraction = 0.95
+    """GAE's lambda for the actor's advantages."""
+    critic_lam: Fraction = 1.0
+    """GAE's lambda for the critic's targets. 1 gives the Monte Carlo return."""
+    length_alpha: Positive | None = None
+    """Raises lambda to `1 - 1 / (length_alpha * length)` for long responses."""
+    cut: Literal["repeat", "critic"] = "repeat"
+    """The value after a paused segment: its last value again, or the critic's value of all tokens so far."""
+    edge_tokens: Count = 0
+    """How many of a paused segment's last actions the actor's loss leaves out."""
+    whiten: bool = True
+    """Whether a step's advantages are brought to mean 0 and deviation 1."""
+    clamp: Positive | None = 10.0
+    """Advantages are clamped to plus or minus this."""
+
+
+class EvalConfig(Section):
+    every: PositiveCount | None = None
+    """Steps between evaluations on `data.eval`."""
+    samples: PositiveCount = 1
+    """Responses per prompt."""
+    temperature: NonNegative = 0.0
+    """0 takes the likeliest token."""
+
+
+class ComputeConfig(Section):
+    """How the work is done. No key here changes a result beyond rounding."""
+
+    forward: Literal["auto", "stock"] = "auto"
+    """`auto` packs rows and uses Greenroom's cache where a start-up check finds them equal to the stock forward."""
+    kernels: Literal["auto", "onednn", "torch"] = "auto"
+    """What multiplies matrices. `auto` is oneDNN on x86 CPUs."""
+    micro_batch_tokens: PositiveCount | Auto = "auto"
+    """Tokens in one forward and backward pass. A longer episode goes alone, with activation checkpointing."""
+    cache_gib: Positive | Auto = "auto"
+    """The most memory for the sampler's cache. Episodes that don't fit wait their turn."""

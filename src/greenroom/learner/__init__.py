@@ -1,0 +1,1 @@
+"""One role's forward, backward and optimizer, and where its tensors live."""

@@ -1,0 +1,1 @@
+"""transformers' models, and what Greenroom puts around them."""

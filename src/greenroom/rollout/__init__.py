@@ -1,0 +1,1 @@
+"""The pool of live episodes, and the engine that samples them."""

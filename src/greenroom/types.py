@@ -1,0 +1,80 @@
+"""What passes between the rooms: tasks, episodes, segments and scores."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+Message = dict[str, Any]
+Metrics = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Task:
+    """One row of the data, ready to be sampled from."""
+
+    row: int
+    prompt: str | list[Message]  # as the data has it, after `data.template`: what a reward is given
+    text: str  # as the model reads it, chat template and all
+    ids: tuple[int, ...]
+    answer: Any = None
+    columns: dict[str, Any] = field(default_factory=dict)
+
+
+class Status(StrEnum):
+    PAUSED = "paused"
+    STOPPED = "stop"
+    CAPPED = "cap"
+    FAILED = "failed"
+
+
+@dataclass(eq=False)
+class Episode:
+    """One response to a task, over all of its windows.
+
+    `actions` holds the places in `tokens` that were sampled; the rest is context. Every list after it has one entry
+    per action, so no sum or recursion can meet a prompt, an observation or padding.
+    """
+
+    id: int
+    task: Task
+    tokens: list[int]
+    actions: list[int] = field(default_factory=list)
+    steps: list[int] = field(default_factory=list)  # the step that sampled each action
+    logprobs: list[float] = field(default_factory=list)  # the sampler's
+    rewards: list[float] = field(default_factory=list)  # from the task
+    penalties: list[float] = field(default_factory=list)  # from `kl_mode: reward`; kept apart so as not to be logged
+    values: list[float] = field(default_factory=list)  # for the log, as in the step that sampled the action
+    advantages: list[float] = field(default_factory=list)  # likewise, before whitening
+    status: Status = Status.PAUSED
+    response: str = ""  # the actions as text, without special tokens; set when the episode ends
+
+    @property
+    def action_ids(self) -> list[int]:
+        return [self.tokens[place] for place in self.actions]
+
+    @property
+    def finished(self) -> bool:
+        return self.status in (Status.STOPPED, Status.CAPPED)
+
+    @property
+    def reward(self) -> float:
+        return sum(self.rewards)
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """An episode's actions from this step: those from `start` on."""
+
+    episode: Episode
+    start: int
+
+    def __len__(self) -> int:
+        return len(self.episode.actions) - self.start
+
+
+@dataclass(frozen=True)
+class Score:
+    """What the rewards made of one episode."""
+
+    rewards: list[float] | None  # one per action, a whole-response reward on the last; None fails the episode
+    figures: Metrics = field(default_factory=dict)  # by metric name; the step logs the mean of each

@@ -1,0 +1,20 @@
+import os
+
+# Tiny models gain nothing from threads, and the suite runs on several processes. Children inherit this.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+import pytest
+import torch
+
+from tiny import save_tiny
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """The folder of a tiny Llama with no chat template. Tests must not change it."""
+    return save_tiny(tmp_path_factory.mktemp("llama"))
