@@ -1,20 +1,67 @@
 """The `data` block."""
 
-from greenroom.config.section import Auto, Section
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, JsonValue
+
+from greenroom.config.section import Auto, PositiveCount, Section
+
+_OWNER_AND_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/\w[\w.-]*", re.ASCII)
+# An extension such as .jsonl or a slip for it, but not the end of "NuminaMath-1.5" or "set.v2".
+_EXTENSION = re.compile(r"\.[A-Za-z]{2,8}$")
+
+
+class Source(Section):
+    path: str
+    """A file, a folder or a hub id."""
+    config: str | None = None
+    """Which of a hub data set's configurations to read, such as `main`."""
+    split: str | None = None
+    """Which split of a hub data set or folder to read. Of several, `data.train` takes `train` and `data.eval` takes
+    `test` or `validation`."""
+    encoding: str | None = None
+    """A text file's encoding, such as `cp1251`, for one that isn't recognised."""
 
 
 class DataConfig(Section):
-    train: str | None = None
-    """A file, a folder or a hub id."""
-    eval: str | None = None
+    train: str | Source | list[str | Source] | None = None
+    """A file, a folder, a hub id, `{path: id, config: main, split: train}`, or a list of these to mix."""
+    eval: str | Source | list[str | Source] | None = None
     """Held-out prompts, in the same forms."""
     prompt_column: str = "auto"
-    """The column that holds the prompt."""
+    """The column that holds the prompt. A dot reaches into a nested one."""
     answer_column: str | None = "auto"
-    """The column that rewards get as `answer`."""
+    """The column that rewards get as `answer`; null if there is none."""
     template: str | None = None
     """Builds the prompt from columns, as in "{question} End with the number."."""
+    system: str | None = None
+    """A system prompt, for every row that has none of its own."""
     chat: bool | Auto = "auto"
     """Whether to use the tokenizer's chat template; `auto` does where it has one."""
+    chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    """Arguments for the chat template, such as `{enable_thinking: false}`."""
+    max_prompt_tokens: PositiveCount | None = None
+    """Longer prompts are left out, as is any that fills the model's context."""
     shuffle: bool = True
     """Whether each pass over the data takes a new order."""
+
+
+def is_hub_id(name: str, base: Path) -> bool:
+    """Whether `name` reads as owner/name, and not as a path from `base`, mistyped or not."""
+    if not _OWNER_AND_NAME.fullmatch(name) or _EXTENSION.search(name):
+        return False
+    return not os.path.lexists(base / name.partition("/")[0])
+
+
+def anchor_source(value: Any, base: Path) -> Any:
+    """The raw value of `data.train` or `data.eval`, with its paths made absolute from `base`."""
+    if isinstance(value, list | tuple):
+        return [anchor_source(item, base) for item in value]
+    if isinstance(value, dict) and "path" in value:
+        return {**value, "path": anchor_source(value["path"], base)}
+    if isinstance(value, Path) or (isinstance(value, str) and value.strip() and not is_hub_id(value, base)):
+        return str((base / os.path.expanduser(value)).absolute())  # noqa: PTH111 (Path's raises on "~unknown")
+    return value
