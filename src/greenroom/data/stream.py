@@ -1,0 +1,51 @@
+"""The order in which prompts are trained on."""
+
+import logging
+
+import numpy as np
+
+from greenroom.data.prompts import Prompts
+from greenroom.errors import InputError
+from greenroom.types import Task
+
+logger = logging.getLogger(__name__)
+
+
+class PromptStream:
+    """Tasks without end, in a new order on each pass over the data.
+
+    `place` counts the rows passed, usable or not. It is the whole state: assign it to resume.
+    """
+
+    def __init__(self, prompts: Prompts, seed: int, shuffle: bool) -> None:
+        self.place = 0
+        self.left_out = 0
+        self._prompts, self._seed, self._shuffle = prompts, seed, shuffle
+        self._lap, self._order = -1, np.empty(0, dtype=np.int64)
+
+    def next(self) -> Task:
+        skipped: set[int] = set()
+        while True:
+            row = self._row_at(self.place)
+            self.place += 1
+            if task := self._prompts.task(row):
+                return task
+            skipped.add(row)
+            self.left_out += 1
+            if len(skipped) == len(self._prompts):
+                raise InputError(
+                    f"Every prompt is empty or too long, as in {self._prompts.why_left_out(row)}. "
+                    "Check data.prompt_column, data.max_prompt_tokens and the model's context length."
+                )
+            if self.left_out == 1:
+                logger.warning("%s. It is left out, as any others like it will be.", self._prompts.why_left_out(row))
+
+    def _row_at(self, place: int) -> int:
+        lap, offset = divmod(place, len(self._prompts))
+        if not self._shuffle:
+            return offset
+        if lap != self._lap:
+            # NumPy promises that a bit generator's raw output never changes, but not that `permutation` won't.
+            keys = np.random.PCG64([self._seed % 2**64, lap]).random_raw(len(self._prompts))
+            self._lap, self._order = lap, np.argsort(keys, kind="stable")
+        return int(self._order[offset])
