@@ -1,13 +1,16 @@
 """The whole config, and the rules that span its blocks."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationError, model_validator
 
+from greenroom.config.aliases import Aliases, without_aliases
 from greenroom.config.data import DataConfig
+from greenroom.config.problems import explain
 from greenroom.config.rewards import RewardSetting, ScoringConfig
 from greenroom.config.runs import CheckpointConfig, LogConfig
 from greenroom.config.section import Auto, Count, PositiveCount, Section
+from greenroom.config.shapes import Shape
 from greenroom.config.training import (
     ActorConfig,
     AdvantageConfig,
@@ -16,6 +19,7 @@ from greenroom.config.training import (
     EvalConfig,
     RolloutConfig,
 )
+from greenroom.errors import InputError
 
 
 class Config(Section):
@@ -46,6 +50,13 @@ class Config(Section):
     log: LogConfig = LogConfig()
     compute: ComputeConfig = ComputeConfig()
 
+    def __init__(self, /, **settings: Any) -> None:
+        settings = own_names(settings)
+        try:
+            super().__init__(**settings)
+        except ValidationError as error:
+            raise InputError(explain(error, settings, SCHEMA)) from None
+
     @property
     def has_critic(self) -> bool:
         return self.advantage.estimator == "gae"
@@ -64,3 +75,14 @@ class Config(Section):
             if self.rollout.samples < 2:
                 raise ValueError(f"{estimator} compares a prompt's responses: set rollout.samples to 2 or more")
         return self
+
+
+SCHEMA = Shape(Config, Aliases)
+
+
+def own_names(settings: dict[str, Any]) -> dict[str, Any]:
+    """The same settings, with no `ppo` block."""
+    try:
+        return without_aliases(settings)
+    except ValidationError as error:
+        raise InputError(explain(error, settings, SCHEMA)) from None

@@ -1,0 +1,65 @@
+"""The list of commands, and how their errors reach the user."""
+
+import logging
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+from greenroom.cli import eval as evaluation
+from greenroom.cli import init, plan
+from greenroom.errors import InputError, RunError
+from greenroom.text import printable
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(init.init)
+app.command()(plan.plan)
+app.command("eval")(evaluation.evaluate)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"greenroom {metadata.version('greenroom')}")
+        raise typer.Exit
+
+
+@app.callback(context_settings={"help_option_names": ["-h", "--help"]})
+def _greenroom(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """PPO and Truncated PPO for Hugging Face language models."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs one command, and exits: 2 for bad input, 1 for a run that failed, else 0."""
+    try:
+        with _notices_on_stderr():
+            app(args=arguments, prog_name="greenroom")
+    except (InputError, RunError) as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        # Looked up each time, as a live display puts its own stream there.
+        print(prefix + printable(self.format(record)), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def _notices_on_stderr() -> Iterator[None]:
+    logger, handler = logging.getLogger("greenroom"), _Notices()
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)

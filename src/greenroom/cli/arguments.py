@@ -1,0 +1,39 @@
+"""`[CONFIG.yaml] [key=value ...]`, as several commands take it."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from greenroom.config import Config, load_config
+from greenroom.errors import InputError
+
+ConfigArguments = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[CONFIG.yaml] [key=value ...]",
+        help="A config file, and settings that override it, such as actor.lr=1e-5.",
+        show_default=False,
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+def config_from(arguments: list[str] | None) -> Config:
+    files = [argument for argument in arguments or [] if _names_a_file(argument)]
+    overrides = [argument for argument in arguments or [] if argument not in files]
+    if len(files) > 1 or (files and overrides and files[0] != (arguments or [])[0] and not _is_config(files[0])):
+        raise InputError(
+            f'"{files[-1]}" is not key=value, and there can be only one config file. '
+            "Write no spaces around =, and quote a value that has spaces"
+        )
+    return load_config(files[0] if files else None, overrides)
+
+
+def _names_a_file(argument: str) -> bool:
+    # A sweep's folders often have = in their names, as in runs/lr=1e-5/config.yaml.
+    return "=" not in argument or (_is_config(argument) and Path(argument).is_file())
+
+
+def _is_config(argument: str) -> bool:
+    return len(argument) < 255 and argument.lower().endswith((".yaml", ".yml", ".json"))

@@ -1,0 +1,26 @@
+"""`greenroom eval`."""
+
+import json
+import sys
+from contextlib import redirect_stdout
+
+from greenroom.cli.arguments import AsJson, ConfigArguments, config_from
+from greenroom.errors import InputError
+from greenroom.text import printable
+
+
+def evaluate(arguments: ConfigArguments = None, as_json: AsJson = False) -> None:
+    """Score `model` on `data.eval`."""
+    config = config_from(arguments)
+    if config.data.eval is None:
+        raise InputError("there are no prompts to score: set data.eval")
+    from greenroom.build import evaluate_model
+
+    with redirect_stdout(sys.stderr):  # A reward may print.
+        metrics = evaluate_model(config)
+    if as_json:
+        print(json.dumps(metrics, indent=2))
+        return
+    width = max(map(len, metrics), default=0)
+    for name, value in metrics.items():
+        print(printable(f"{name:<{width}}  {value:.6g}"))

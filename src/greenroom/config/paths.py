@@ -1,0 +1,48 @@
+"""Makes a config's paths absolute, so that it means the same from any working directory."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from greenroom.config import data, rewards
+
+
+def anchor_path(value: Any, base: Path) -> Any:
+    if not isinstance(value, str) or not value:
+        return value  # The schema refuses it.
+    return os.path.normpath(base / os.path.expanduser(value))  # noqa: PTH111 (pathlib raises on an unknown ~name)
+
+
+def anchor_model(value: Any, base: Path) -> Any:
+    """A hub id stays as it is, unless a folder has that name."""
+    if not isinstance(value, str):
+        return value
+    path = anchor_path(value, base)
+    is_path = value.startswith((".", "~")) or value.count("/") > 1 or os.path.exists(path)  # noqa: PTH110 (never raises)
+    return path if is_path else value
+
+
+anchor_source = getattr(data, "anchor_source", anchor_model)
+anchor_reward = getattr(rewards, "anchor_reward", lambda value, base: value)
+
+_ANCHORS: dict[str, Callable[[Any, Path], Any]] = {
+    "model": anchor_model,
+    "output_dir": anchor_path,
+    "data.train": anchor_source,
+    "data.eval": anchor_source,
+    "reward": anchor_reward,
+    "critic.model": anchor_model,
+}
+
+
+def anchored(settings: dict[str, Any], base: Path, prefix: str = "") -> dict[str, Any]:
+    """The same settings, with each relative path taken from `base`."""
+    result = type(settings)()
+    for name, value in settings.items():
+        if value is not None and prefix + name in _ANCHORS:
+            value = _ANCHORS[prefix + name](value, base)
+        elif isinstance(value, dict):
+            value = anchored(value, base, f"{prefix}{name}.")
+        result[name] = value
+    return result

@@ -1,0 +1,134 @@
+"""Settings as plain nested dicts, before validation: read by the schema's types, and laid over each other."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import BaseModel
+
+from greenroom.config.document import MAX_DEPTH, Bare, parse
+from greenroom.config.problems import KeyPath, dotted, show
+from greenroom.config.schema import SCHEMA
+from greenroom.config.shapes import Shape
+from greenroom.errors import InputError
+
+Settings = dict[str, Any]
+
+# A shell passes \n on as two characters. In these keys it can only have meant a line break.
+_PROSE = {("rollout", "stop"), ("data", "template"), ("data", "system")}
+_SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
+
+
+def interpret(value: Any, path: KeyPath = ()) -> Any:
+    """A copy with keys and choices spelled as the schema has them, and each bare scalar typed as its key wants."""
+    shape = SCHEMA.at(*path)
+    if len(path) > MAX_DEPTH:
+        raise InputError(f"{dotted(path[:3])} is nested more than {MAX_DEPTH} deep")
+    if isinstance(value, BaseModel):
+        value = value.model_dump(exclude_unset=True)
+    if isinstance(value, Mapping):
+        return _block(value, path)
+    if isinstance(value, list | tuple):
+        return [interpret(item, (*path, index)) for index, item in enumerate(value)]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, str) and value.lower() in shape.choices:
+        return value.lower()
+    if isinstance(value, Bare):
+        value = _scalar(value, shape)
+    if value is None and not shape.allows(type(None)):
+        return {} if shape.is_block else [] if shape.allows(list) else None
+    return value
+
+
+def from_overrides(overrides: Sequence[str]) -> Settings:
+    """`key=value` arguments as nested settings. Of two for one key, the later counts."""
+    settings: Settings = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not all(key.strip().split(".")):
+            raise InputError(f"{show(override)} is not key=value, as in actor.lr=1e-5; quote a value that has spaces")
+        path = _path(key, ())
+        if not text:
+            raise InputError(f"{override} has no value: give one, or write {key}=null")
+        settings = overlay(settings, _nested(path, interpret(_argument(text, path), path)))
+    return settings
+
+
+def overlay(under: Settings, over: Settings, path: KeyPath = ()) -> Settings:
+    """Blocks are merged key by key. Any other value is replaced whole, unless a dotted key reaches into it."""
+    merged = dict(under)
+    for key, value in over.items():
+        inner, old = (*path, key), merged.get(key)
+        partial = isinstance(value, _Partial) and not SCHEMA.at(*inner).is_block
+        if isinstance(value, dict) and isinstance(old, dict) and (partial or SCHEMA.at(*inner).is_block):
+            value = overlay(old, value, inner)
+        elif partial and old is not None:
+            raise InputError(f"{dotted(inner)} is {show(old)}, which has no keys: set {dotted(inner)} as a whole")
+        merged[key] = value
+    return type(under)(merged)
+
+
+class _Partial(dict[str, Any]):
+    """The block that a dotted key implies. It changes one key, and leaves the others."""
+
+
+def _nested(path: KeyPath, value: Any) -> Any:
+    for key in reversed(path):
+        value = _Partial({key: value})
+    return value
+
+
+def _path(key: str, block: KeyPath) -> KeyPath:
+    """The whole path of a key in `block`, whatever its letter case and hyphens."""
+    if not SCHEMA.at(*block).fields:
+        return (*block, key)
+    if key.count(".") > MAX_DEPTH:
+        raise InputError(f"{show(key)} is nested more than {MAX_DEPTH} deep")
+    for part in key.split("."):
+        name = re.sub(r"[- ]", "_", part.strip().lower())
+        block = (*block, name if name in SCHEMA.at(*block).fields else part)
+    return block
+
+
+def _block(mapping: Mapping[Any, Any], path: KeyPath) -> Settings:
+    block: Settings = {}
+    for key, value in mapping.items():
+        inner = _path(str(key), path)
+        _add(block, _nested(inner[len(path) :], interpret(value, inner)), path)
+    return block
+
+
+def _add(block: Settings, more: Settings, path: KeyPath) -> None:
+    for key, value in more.items():
+        if key not in block:
+            block[key] = value
+        elif isinstance(value, dict) and isinstance(block[key], dict):
+            _add(block[key], value, (*path, key))
+        else:
+            raise InputError(f"the key {dotted((*path, key))} is set twice; remove one")
+
+
+def _scalar(bare: Bare, shape: Shape) -> Any:
+    value = bare.typed()
+    if value is None or shape.allows(object):
+        return value
+    if shape.allows(bool) and bare.lower() in _SWITCHES:
+        return _SWITCHES[bare.lower()]
+    if shape.allows(type(value)) and not isinstance(value, str):
+        return value
+    if shape.allows(str) or shape.at(0).allows(str):
+        return str(bare)
+    return None if bare == "None" else value
+
+
+def _argument(text: str, path: KeyPath) -> Any:
+    """An override's value. It is YAML only where it is quoted, or opens a list or block that the key can take."""
+    shape = SCHEMA.at(*path)
+    quoted = re.fullmatch(r""""([^"\\]|\\.)*"|'([^']|'')*'""", text)
+    if quoted or (text[0] == "[" and shape.allows(list)) or (text[0] == "{" and shape.allows(dict)):
+        return parse(text, f"the value of {dotted(path)}")
+    if path in _PROSE:
+        text = re.sub(r"\\([n\\])", lambda escape: "\n" if escape[1] == "n" else "\\", text)
+    return Bare(text)
