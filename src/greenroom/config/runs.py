@@ -1,6 +1,24 @@
 """The `checkpoint` and `log` blocks."""
 
-from greenroom.config.section import PositiveCount, Section
+import re
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from greenroom.config.section import Positive, PositiveCount, Section
+
+_SECONDS_IN = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def _seconds(duration: Any) -> Any:
+    if not isinstance(duration, str):
+        return duration
+    text = duration.strip().lower()
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd]?)", text):
+        return float(match[1]) * _SECONDS_IN[match[2]]
+    if match := re.fullmatch(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)", text):  # as Slurm writes it
+        return sum(float(count or 0) * _SECONDS_IN[unit] for count, unit in zip(match.groups(), "dhms", strict=True))
+    raise ValueError("should be seconds, or a time such as 90m, 4h or 03:50:00")
 
 
 class CheckpointConfig(Section):
@@ -8,10 +26,14 @@ class CheckpointConfig(Section):
     """Steps between checkpoints. The last step is always saved."""
     keep: PositiveCount = 2
     """How many of the newest checkpoints stay on disk."""
+    keep_best: bool = False
+    """Also save and keep the step with the highest `eval/reward`."""
+    time_limit: Annotated[Positive, BeforeValidator(_seconds)] | None = None
+    """Save and stop before one command has run this long: seconds, or as in `90m`, `4h` or `03:50:00`."""
 
 
 class LogConfig(Section):
-    trackers: list[str] = []
+    trackers: Annotated[list[str], Field(max_length=0)] = []
     """Reserved: must be empty."""
     tokens: bool = False
     """Whether `episodes.jsonl` has ids, log-probs, values and advantages for every token."""

@@ -1,0 +1,134 @@
+"""One checkpoint, in format 1. `docs/runs.md` lists its files."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Any, Self
+
+from greenroom.errors import InputError
+from greenroom.runs.disk import publishing
+from greenroom.types import Metrics
+
+if TYPE_CHECKING:
+    from greenroom.learner.learner import Learner
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+_NAME = re.compile(r"step_([1-9][0-9]*)")
+
+
+class Damaged(InputError):
+    """A checkpoint's files are not those that were written."""
+
+
+@dataclass(frozen=True)
+class State:
+    """All that a checkpoint holds besides the roles."""
+
+    step: int
+    config: dict[str, Any]  # resolved
+    fingerprints: dict[str, str | None]  # of the model and the data, which may move but not change
+    pool: dict[str, Any]
+    metrics: Metrics  # of this step
+    best: Metrics | None  # of the step with the highest `eval/reward`, where that one is kept
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    state: State
+    files: list[str]
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        """Check every file against the manifest, and read the state."""
+        files = _read_manifest(path)
+        for name, expected in files.items():
+            try:
+                whole = (path / name).is_file() and _describe(path / name) == expected
+            except OSError as error:
+                raise Damaged(f"{path} is damaged: {name} can't be read ({error.strerror})") from error
+            if not whole:
+                fault = "is not as it was written" if (path / name).exists() else "is missing"
+                raise Damaged(f"{path} is damaged: {name} {fault}")
+        return cls(path, State(**_read_json(path / "state.json")), list(files))
+
+    @classmethod
+    def write(cls, path: Path, state: State, roles: dict[str, "Learner"], tokenizer: Any) -> Self:
+        from safetensors.torch import save_file
+
+        with publishing(path) as draft:
+            for role, learner in roles.items():
+                (draft / role).mkdir(parents=True)
+                learner.save(draft / role)
+                tokenizer.save_pretrained(draft / role)
+                tensors, numbers = learner.state()
+                save_file(tensors, draft / f"{role}_optimizer.safetensors")
+                (draft / f"{role}_optimizer.json").write_text(json.dumps(numbers))
+            (draft / "state.json").write_text(json.dumps(vars(state)))
+            written = sorted(file for file in draft.rglob("*") if file.is_file())
+            files = {file.relative_to(draft).as_posix(): _describe(file) for file in written}
+            (draft / MANIFEST).write_text(json.dumps({"format": FORMAT, "files": files}, indent=1))
+        return cls(path, state, list(files))
+
+    @property
+    def roles(self) -> list[str]:
+        return [role for role in ("actor", "critic") if f"{role}_optimizer.json" in self.files]
+
+    def restore_optimizers(self, roles: dict[str, "Learner"]) -> None:
+        from safetensors.torch import load_file
+
+        for role, learner in roles.items():
+            tensors = load_file(self.path / f"{role}_optimizer.safetensors")
+            learner.restore(tensors, _read_json(self.path / f"{role}_optimizer.json"))
+
+
+def checkpoints_in(folder: Path) -> dict[int, Path]:
+    """What is named as a checkpoint, whole or not, by step and newest first."""
+    found = {int(match[1]): path for path in folder.glob("step_*") if (match := _NAME.fullmatch(path.name))}
+    return dict(sorted(found.items(), reverse=True))
+
+
+def newest_whole(folder: Path) -> tuple[Checkpoint | None, dict[Path, Damaged]]:
+    """The newest checkpoint that passes its checks, and the newer ones that don't."""
+    damaged: dict[Path, Damaged] = {}
+    for path in checkpoints_in(folder).values():
+        try:
+            return Checkpoint.open(path), damaged
+        except Damaged as fault:
+            damaged[path] = fault
+    if damaged:
+        faults = "; ".join(map(str, damaged.values()))
+        raise InputError(f"no checkpoint is whole: {faults}. Restore one from a copy, or train into a new output_dir.")
+    return None, damaged
+
+
+def _read_manifest(path: Path) -> dict[str, Any]:
+    try:
+        manifest = _read_json(path / MANIFEST)
+    except (OSError, ValueError, RecursionError) as error:
+        raise Damaged(f"{path} is damaged: {MANIFEST} is missing or can't be read") from error
+    version, files = (manifest.get("format"), manifest.get("files")) if isinstance(manifest, dict) else (None, None)
+    if isinstance(version, int) and version > FORMAT:
+        raise InputError(
+            f"{path} is in checkpoint format {version}, and this release reads formats up to {FORMAT}. "
+            "Upgrade Greenroom to open it."
+        )
+    if version != FORMAT or not isinstance(files, dict) or "state.json" not in files or not all(map(_inside, files)):
+        raise Damaged(f"{path} is damaged: {MANIFEST} is not a checkpoint's manifest")
+    return files
+
+
+def _inside(name: str) -> bool:
+    return not PurePosixPath(name).is_absolute() and ".." not in PurePosixPath(name).parts and "\\" not in name
+
+
+def _describe(file: Path) -> dict[str, Any]:
+    with file.open("rb") as stream:
+        return {"bytes": file.stat().st_size, "sha256": hashlib.file_digest(stream, "sha256").hexdigest()}
+
+
+def _read_json(file: Path) -> Any:
+    return json.loads(file.read_bytes())

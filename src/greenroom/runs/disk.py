@@ -1,0 +1,79 @@
+"""Writes and removals that a kill, a power cut or a full disk can't leave half done."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from greenroom.errors import RunError
+
+_SCRATCH = ".greenroom-scratch"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Report a failed write as a `RunError` that names `path`."""
+    try:
+        yield
+    except RunError:
+        raise
+    except Exception as error:  # safetensors and tokenizers don't raise OSError for a full disk
+        raise RunError(
+            f"could not write {path}: {error}. What was saved before is intact. "
+            "Check that the disk has room and can be written to, then run the same command again."
+        ) from error
+
+
+@contextmanager
+def publishing(target: Path) -> Iterator[Path]:
+    """Yield a path to fill with a file or a folder. Once whole and on the disk, it takes the place of `target`."""
+    draft = _scratch(target, "new")
+    try:
+        with writing(target):
+            _erase(draft)
+            yield draft
+            for path in [*draft.rglob("*"), draft]:
+                flush(path)
+            if target.is_dir():
+                remove(target)
+            draft.replace(target)
+            flush(target.parent)
+    finally:
+        with suppress(OSError):
+            _erase(draft)
+
+
+def remove(folder: Path) -> None:
+    """Rename first, so that half of a folder is never found under its name."""
+    doomed = _scratch(folder, "old")
+    _erase(doomed)
+    folder.rename(doomed)
+    _erase(doomed)
+
+
+def sweep(folder: Path) -> None:
+    """Clear away what a killed process was writing or removing."""
+    for path in folder.glob(f".*{_SCRATCH}"):
+        _erase(path)
+
+
+def flush(path: Path) -> None:
+    if os.name == "nt" and path.is_dir():
+        return  # Windows can't open a folder
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _scratch(path: Path, purpose: str) -> Path:
+    return path.with_name(f".{path.name}.{purpose}{_SCRATCH}")
+
+
+def _erase(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

@@ -1,0 +1,113 @@
+"""What a person sees of a run: notices and progress on standard error, and responses from before and after."""
+
+import logging
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from itertools import islice
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Column
+
+from greenroom.runs.logs import Log, Record
+from greenroom.text import printable
+from greenroom.types import Metrics
+
+_RECENT_STEPS = 20
+_SAMPLES, _SAMPLE_CHARACTERS, _SEARCHED_EPISODES = 3, 300, 1000
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        label = "warning: " if record.levelno >= logging.WARNING else ""
+        _say(label + printable(self.format(record)))
+
+
+@contextmanager
+def notices_shown() -> Iterator[None]:
+    """Show the `greenroom` logger's notices, unless it has been given a handler of its own."""
+    logger, handler = logging.getLogger("greenroom"), _Notices()
+    level = logger.level
+    if not logger.handlers:
+        logger.addHandler(handler)
+        logger.setLevel(level or logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+@contextmanager
+def progress_shown(done: int, steps: int) -> Iterator[Callable[[Metrics], None]]:
+    """Yield a function to call with each step's metrics. Off a terminal, it prints a plain line."""
+    pace, console = _Pace(steps), Console(stderr=True)
+    if not (console.is_interactive and console.file.isatty()):
+        yield lambda metrics: _say(f"step {metrics['step']}/{steps}  {pace.describe(metrics)}")
+        return
+    columns = (
+        TextColumn("step {task.completed:.0f}/{task.total}"),
+        BarColumn(bar_width=None, table_column=Column(ratio=1)),
+        TextColumn("{task.description}", markup=False),
+    )
+    with Progress(*columns, console=console, expand=True, refresh_per_second=2, redirect_stdout=False) as bar:
+        task = bar.add_task("", total=steps, completed=done)
+        yield lambda metrics: bar.update(
+            task, completed=metrics["step"], description=pace.describe(metrics), refresh=True
+        )
+
+
+def before_and_after(episodes: Log) -> list[str]:
+    """A few of a run's first and last responses, as lines of plain text."""
+    first = _few(episodes)
+    last = [record for record in _few(reversed(episodes)) if record["step"] > first[0]["step"]] if first else []
+    lines = []
+    for title, records in (("Before", first), ("After", last)):
+        for record in records:
+            prompt = record["prompt"] if isinstance(record["prompt"], str) else record["prompt"][-1].get("content")
+            lines += [
+                "",
+                f"{title} (step {record['step']}, reward {record['reward']:.3g})",
+                f"  prompt:   {_one_line(str(prompt))}",
+                f"  response: {_one_line(record['response'])}",
+            ]
+    return lines
+
+
+class _Pace:
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+        self._ends = deque([time.monotonic()], maxlen=_RECENT_STEPS + 1)
+
+    def describe(self, metrics: Metrics) -> str:
+        self._ends.append(time.monotonic())
+        seconds_a_step = (self._ends[-1] - self._ends[0]) / (len(self._ends) - 1)
+        left = timedelta(seconds=round(seconds_a_step * (self._steps - metrics["step"])))
+        parts = [f"reward {metrics['reward/mean']:.3f}" if "reward/mean" in metrics else "reward -"]
+        if "eval/reward" in metrics:
+            parts.append(f"eval {metrics['eval/reward']:.3f}")
+        parts.append(f"{metrics['tokens/sampled'] / metrics['time/step']:,.0f} tokens/s")
+        return "  ".join([*parts, f"{left} left"])
+
+
+def _say(line: str) -> None:
+    # `sys.stderr` is looked up each time: the live display replaces it, to print above the bar.
+    with suppress(OSError):  # a closed pipe is no reason to lose a run
+        print(line, file=sys.stderr, flush=True)
+
+
+def _few(records: Iterable[Record]) -> list[Record]:
+    """Scored episodes of the first step that has any, one for each prompt."""
+    scored = [record for record in islice(records, _SEARCHED_EPISODES) if record["reward"] is not None]
+    by_row = {record["row"]: record for record in scored if record["step"] == scored[0]["step"]}
+    return list(by_row.values())[:_SAMPLES]
+
+
+def _one_line(text: str) -> str:
+    if len(text) > _SAMPLE_CHARACTERS:  # an answer comes last, so keep both ends
+        text = f"{text[: _SAMPLE_CHARACTERS // 2]} [...] {text[-_SAMPLE_CHARACTERS // 2 :]}"
+    return printable(text.replace("\n", "\\n"))

@@ -1,0 +1,108 @@
+"""Which settings may change when a run resumes."""
+
+import hashlib
+import logging
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from greenroom.config import Config
+from greenroom.errors import InputError
+from greenroom.runs.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
+
+# The saved stream, slots or optimizer state would mean something else under another value of these.
+_FIXED = ("seed", "data.shuffle", "rollout.prompts", "rollout.samples", "actor.lora", "critic.lora")
+# What decides the rows and their tokens.
+_DATA = ("data.train", "data.prompt_column", "data.answer_column", "data.template", "data.chat")
+_BLOCKS, _BLOCK_BYTES = 64, 1 << 14
+
+
+def saved_config(checkpoint: Checkpoint) -> Config:
+    try:
+        return Config.model_validate(checkpoint.state.config)
+    except ValidationError as error:
+        key = ".".join(map(str, error.errors()[0]["loc"]))
+        raise InputError(
+            f"{checkpoint.path} has a setting that this release doesn't know ({key}). Upgrade Greenroom to resume it."
+        ) from error
+
+
+def for_resume(config: Config, checkpoint: Checkpoint) -> Config:
+    """Refuse the changes that need no data to be seen, and keep what was decided when the run began."""
+    saved = saved_config(checkpoint)
+    changes = _changes(saved, config)
+    refused = [changes[key] for key in _FIXED if key in changes]
+    if config.has_critic != saved.has_critic:
+        refused.append(changes["advantage.estimator"])
+    if saved.rollout.window is not None and config.rollout.max_new_tokens < saved.rollout.max_new_tokens:
+        refused.append(f"{changes['rollout.max_new_tokens']}, and a paused response may be longer already")
+    then, now = checkpoint.state.fingerprints["model"], model_fingerprint(config.model)
+    if then != now if then and now else "model" in changes:
+        refused.append(changes.get("model", f"model: the files in {config.model} have changed"))
+    _refuse(refused, config)
+
+    critic, old = config.critic, saved.critic
+    origin = config.model if old.model == saved.model else old.model
+    if config.has_critic and critic.model not in (None, origin):
+        log.warning("critic.model=%s has no effect: the critic resumes from the checkpoint.", critic.model)
+    warmup_steps = old.warmup_steps if critic.warmup_steps is None else critic.warmup_steps
+    kept = {"model": origin, "head": old.head, "warmup_steps": warmup_steps}
+    return config.model_copy(update={"critic": critic.model_copy(update=kept)})
+
+
+def refuse_other_data(config: Config, fingerprint: str, checkpoint: Checkpoint) -> None:
+    if fingerprint != checkpoint.state.fingerprints["data"]:
+        changes = _changes(saved_config(checkpoint), config)
+        causes = [changes[key] for key in _DATA if key in changes]
+        _refuse(causes or ["data.train: the rows, or which of them fit the model, have changed"], config)
+
+
+def report_changes(config: Config, checkpoint: Checkpoint) -> None:
+    changes = _changes(saved_config(checkpoint), config)
+    changes.pop("output_dir", None)
+    for change in changes.values():
+        log.warning("Changed from step %d on: %s.", checkpoint.state.step + 1, change)
+    if config.steps > checkpoint.state.config["steps"]:
+        budgets = "The actor's and the critic's budgets both grow" if config.has_critic else "The actor's budget grows"
+        log.warning("The run is extended. %s, so a decaying learning rate rises to match.", budgets)
+
+
+def model_fingerprint(model: str) -> str | None:
+    """Knows a local model wherever it is moved to. It reads 1 MiB of each file; `None` for a hub id."""
+    patterns = ("*.safetensors", "pytorch_model*.bin", "tokenizer.json")
+    files = sorted(file for pattern in patterns for file in Path(model).glob(pattern) if file.is_file())
+    digest = hashlib.sha256()
+    for file in files:
+        size = file.stat().st_size
+        digest.update(f"{file.name} {size}".encode())
+        with file.open("rb") as stream:
+            for offset in range(0, size, max(_BLOCK_BYTES, size // _BLOCKS)):
+                stream.seek(offset)
+                digest.update(stream.read(_BLOCK_BYTES))
+    return digest.hexdigest() if files else None
+
+
+def _refuse(changes: list[str], config: Config) -> None:
+    if changes:
+        raise InputError(
+            f"{config.output_dir} holds a run that can't resume with these changes: {'; '.join(changes)}. "
+            "Undo them, or choose another output_dir."
+        )
+
+
+def _changes(old: Config, new: Config) -> dict[str, str]:
+    before, after = _flat(old), _flat(new)
+    return {key: f"{key} was {before[key]}, is {after[key]}" for key in after if before[key] != after[key]}
+
+
+def _flat(config: Config) -> dict[str, Any]:
+    flat = {}
+    for name, value in config.model_dump(mode="json").items():
+        if isinstance(value, dict) and name != "reward":
+            flat |= {f"{name}.{key}": setting for key, setting in value.items()}
+        else:
+            flat[name] = value
+    return flat

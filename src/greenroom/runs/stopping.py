@@ -1,0 +1,107 @@
+"""Stopping at a step boundary: on SIGTERM, on Ctrl-C, and before a time limit."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+
+# Wrappers such as `timeout` pass one signal on twice: to the child, then to its process group.
+_ECHO_SECONDS = 0.05
+
+
+class Interrupted(BaseException):
+    """Abandons a step that has trained nothing yet. No `except Exception` in a reward can swallow it."""
+
+
+class Signals:
+    """Holds SIGTERM and Ctrl-C back until the run can be saved."""
+
+    def __init__(self) -> None:
+        self.received: signal.Signals | None = None
+        self._received_at = 0.0
+        self._caught = False
+        self._interruptible = False
+        self._held = False
+
+    @contextmanager
+    def caught(self) -> Iterator[None]:
+        """Handle both signals for a while, then end as the one that came would have."""
+        if self._caught or threading.current_thread() is not threading.main_thread():
+            yield  # only the main thread has signals
+            return
+        previous = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
+        self._caught = True
+        try:
+            yield
+        finally:
+            self._caught = False
+            for number, handler in previous.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        self.leave_if_received()
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Inside, a signal raises `Interrupted` at once."""
+        if self._held:
+            yield
+            return
+        self._interruptible = True
+        try:
+            if self.received is None:
+                yield
+        except Exception:
+            if self.received is None:  # otherwise the same signal has ended a worker, which is no fault of the run
+                raise
+        finally:
+            self._interruptible = False
+        if self.received is not None:
+            raise Interrupted
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Inside, a signal waits, even where the work is `interruptible`."""
+        self._held = True
+        try:
+            yield
+        finally:
+            self._held = False
+
+    def leave_if_received(self) -> None:
+        if self.received == signal.SIGINT:
+            raise KeyboardInterrupt
+        if self.received is not None:
+            raise SystemExit(128 + self.received)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if self.received is not None:
+            if number == signal.SIGINT and time.monotonic() - self._received_at > _ECHO_SECONDS:
+                raise KeyboardInterrupt
+            return
+        self.received, self._received_at = signal.Signals(number), time.monotonic()
+        with suppress(OSError):  # not through `logging`: the signal may have come in the middle of a write
+            os.write(2, b"\nStopping at a step boundary, to save. Ctrl-C now leaves at once.\n")
+        if self._interruptible:
+            self._interruptible = False
+            raise Interrupted
+
+
+class Deadline:
+    """Judges from the slowest step and save so far whether there is time for one more of each."""
+
+    def __init__(self, seconds: float | None) -> None:
+        self._end = None if seconds is None else time.monotonic() + seconds
+        self._longest: dict[str, float] = {}
+
+    @contextmanager
+    def timing(self, work: str) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        self._longest[work] = max(self._longest.get(work, 0.0), time.monotonic() - start)
+
+    @property
+    def near(self) -> bool:
+        # Twice over, because responses grow longer as a run goes on.
+        return self._end is not None and time.monotonic() + 2 * sum(self._longest.values()) > self._end
