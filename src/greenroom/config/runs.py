@@ -33,7 +33,7 @@ class CheckpointConfig(Section):
 
 
 class LogConfig(Section):
-    trackers: Annotated[list[str], Field(max_length=0)] = []
+    trackers: list[str] = Field(default_factory=list, max_length=0)
     """Reserved: must be empty."""
     tokens: bool = False
     """Whether `episodes.jsonl` has ids, log-probs, values and advantages for every token."""

@@ -1,6 +1,7 @@
 """Which settings may change when a run resumes."""
 
 import hashlib
+import json
 import logging
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,9 @@ from greenroom.runs.checkpoint import Checkpoint
 log = logging.getLogger(__name__)
 
 # The saved stream, slots or optimizer state would mean something else under another value of these.
-_FIXED = ("seed", "data.shuffle", "rollout.prompts", "rollout.samples", "actor.lora", "critic.lora")
-# What decides the rows and their tokens.
-_DATA = ("data.train", "data.prompt_column", "data.answer_column", "data.template", "data.chat")
+_FIXED = ("seed", "rollout.prompts", "rollout.samples", "actor.lora", "critic.lora")
+# Every `data` key but these decides what the prompts are. `data.train` is judged by its content instead.
+_FREE_DATA = ("data.train", "data.eval", "data.answer_column")
 _BLOCKS, _BLOCK_BYTES = 64, 1 << 14
 
 
@@ -38,10 +39,10 @@ def for_resume(config: Config, checkpoint: Checkpoint) -> Config:
     if config.has_critic != saved.has_critic:
         refused.append(changes["advantage.estimator"])
     if saved.rollout.window is not None and config.rollout.max_new_tokens < saved.rollout.max_new_tokens:
-        refused.append(f"{changes['rollout.max_new_tokens']}, and a paused response may be longer already")
+        refused.append(f"{changes['rollout.max_new_tokens']} (a paused response may be longer already)")
     then, now = checkpoint.state.fingerprints["model"], model_fingerprint(config.model)
     if then != now if then and now else "model" in changes:
-        refused.append(changes.get("model", f"model: the files in {config.model} have changed"))
+        refused.append(changes.get("model", f"model has other files in {config.model}"))
     _refuse(refused, config)
 
     critic, old = config.critic, saved.critic
@@ -54,17 +55,18 @@ def for_resume(config: Config, checkpoint: Checkpoint) -> Config:
 
 
 def refuse_other_data(config: Config, fingerprint: str, checkpoint: Checkpoint) -> None:
+    changes = _changes(saved_config(checkpoint), config)
+    refused = [change for key, change in changes.items() if key.startswith("data.") and key not in _FREE_DATA]
     if fingerprint != checkpoint.state.fingerprints["data"]:
-        changes = _changes(saved_config(checkpoint), config)
-        causes = [changes[key] for key in _DATA if key in changes]
-        _refuse(causes or ["data.train: the rows, or which of them fit the model, have changed"], config)
+        refused.append(changes.get("data.train", "data.train has other rows"))
+    _refuse(refused, config)
 
 
 def report_changes(config: Config, checkpoint: Checkpoint) -> None:
     changes = _changes(saved_config(checkpoint), config)
     changes.pop("output_dir", None)
     for change in changes.values():
-        log.warning("Changed from step %d on: %s.", checkpoint.state.step + 1, change)
+        log.warning("Changed %s, as of step %d.", change, checkpoint.state.step + 1)
     if config.steps > checkpoint.state.config["steps"]:
         budgets = "The actor's and the critic's budgets both grow" if config.has_critic else "The actor's budget grows"
         log.warning("The run is extended. %s, so a decaying learning rate rises to match.", budgets)
@@ -95,7 +97,13 @@ def _refuse(changes: list[str], config: Config) -> None:
 
 def _changes(old: Config, new: Config) -> dict[str, str]:
     before, after = _flat(old), _flat(new)
-    return {key: f"{key} was {before[key]}, is {after[key]}" for key in after if before[key] != after[key]}
+    return {
+        key: f"{key} from {_shown(before[key])} to {_shown(after[key])}" for key in after if before[key] != after[key]
+    }
+
+
+def _shown(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _flat(config: Config) -> dict[str, Any]:
