@@ -1,11 +1,135 @@
 """The `reward` key and the `scoring` block."""
 
-from typing import Any
+import difflib
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Self
 
-from greenroom.config.section import Section
+from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
 
-RewardSetting = str | dict[str, Any] | list[str | dict[str, Any]]
+from greenroom.config.section import Auto, Count, Number, Positive, PositiveCount, Section
+
+Text = Annotated[str, Field(min_length=1)]
+
+
+class RewardEntry(Section):
+    """One reward. It has exactly one of `function`, `model` and `regex`."""
+
+    function: Text | Callable[..., Any] | None = None
+    """`math`, `exact`, `length`, `file.py:name` or `module:name`. A bare string is short for this key."""
+    model: Text | None = None
+    """A reward model or a classifier: a hub id or a folder."""
+    regex: Text | None = None
+    """Gives 1 to a response in which this pattern is found. A group named `answer` must also equal the answer."""
+    weight: Number = 1.0
+    """What the reward is multiplied by in the sum. At 0 it is only logged."""
+    name: str | None = None
+    """The reward is logged as `reward/<name>`. Unset, it is the name of the function, or `model` or `regex`."""
+    kwargs: dict[str, Any] = Field(default_factory=dict)
+    """With a function of your own: further arguments, the same in every call."""
+    label: Text | Count | None = None
+    """With a classifier: the label, by name or number, whose probability is the reward."""
+    margin: PositiveCount | None = None
+    """With `length`: the penalty grows from 0 to -1 over this many tokens before the limit. Unset, a fifth of it."""
+
+    @field_validator("regex")
+    @classmethod
+    def _compiles(cls, pattern: str | None) -> str | None:
+        try:
+            re.compile(pattern or "")
+        except (re.error, RecursionError, OverflowError) as error:
+            raise ValueError(f"is not a regular expression: {error}") from None
+        return pattern
+
+    @field_validator("name")
+    @classmethod
+    def _names_a_metric(cls, name: str | None) -> str | None:
+        if name is not None and (name == "mean" or not re.fullmatch(r"[\w.-]+", name)):
+            raise ValueError("should be letters, digits, `_`, `.` and `-`, and not `mean`, which is the sum's")
+        return name
+
+    @model_validator(mode="after")
+    def _is_one_reward(self) -> Self:
+        if sum(source is not None for source in (self.function, self.model, self.regex)) != 1:
+            raise ValueError("needs exactly one of `function`, `model` and `regex`, as in {function: math, weight: 2}")
+        if self.label is not None and self.model is None:
+            raise ValueError("`label` goes only with `model`")
+        if self.margin is not None and self.function != "length":
+            raise ValueError("`margin` goes only with `function: length`")
+        if self.kwargs and self.function in (None, "math", "exact", "length"):
+            raise ValueError("`kwargs` goes only with a function of your own")
+        return self
+
+
+def reward_entries(value: Any) -> list[RewardEntry]:
+    """Every form that `reward` takes, as a list. Raises ValueError."""
+    if not isinstance(value, list | tuple):
+        return [_entry(value, "")]
+    if not value:
+        raise ValueError("the list is empty: name at least one reward")
+    return [_entry(item, f"entry {number}: ") for number, item in enumerate(value, 1)]
+
+
+def _entry(value: Any, where: str) -> RewardEntry:
+    if isinstance(value, str) or callable(value):
+        value = {"function": value}
+    if not isinstance(value, dict):
+        raise ValueError(f"{where}should be a name such as `math` or `file.py:name`, or a block such as {{model: id}}")
+    known = list(RewardEntry.model_fields)
+    for key in value:
+        if key not in known:
+            near = difflib.get_close_matches(str(key), known, n=1)
+            hint = f"did you mean `{near[0]}`?" if near else f"the keys are {', '.join(known)}"
+            raise ValueError(f"{where}unknown key `{key}`; {hint}")
+    try:
+        return RewardEntry.model_validate(value)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = f"`{first['loc'][0]}` " if first["loc"] else ""
+        raise ValueError(where + key + first["msg"].removeprefix("Value error, ").removeprefix("Input ")) from None
+
+
+def _checked(value: Any) -> Any:
+    if any(callable(entry.function) for entry in reward_entries(value)):
+        raise ValueError("a config holds only text: pass the function as `greenroom.train(config, reward=function)`")
+    return value
+
+
+# Kept as it was written, so that a run's config.yaml shows no key that belongs to another kind of reward.
+RewardSetting = Annotated[str | dict[str, Any] | list[str | dict[str, Any]], BeforeValidator(_checked)]
 
 
 class ScoringConfig(Section):
-    pass
+    timeout: Positive = 60.0
+    """Seconds that one call of a reward function may take. A call that takes longer fails its episodes."""
+    workers: Count | Auto = "auto"
+    """Processes that run reward functions side by side. 0 calls them in the main process, where they can keep state.
+    `auto` is one per core, from 2 to 8, and leaves in the main process a Python object that may hold state."""
+
+
+def anchor_reward(value: Any, base: Path) -> Any:
+    """The raw value of `reward`, with its relative paths taken from `base`. Hub ids and modules stay as they are."""
+    if isinstance(value, list):
+        return [anchor_reward(item, base) for item in value]
+    if isinstance(value, str):
+        return anchor_code(value, base)
+    if not isinstance(value, dict):
+        return value
+    entry = dict(value)
+    if isinstance(function := entry.get("function"), str):
+        entry["function"] = anchor_code(function, base)
+    model = entry.get("model")
+    if isinstance(model, str) and model and (model.startswith((".", "~")) or (base / model).is_dir()):
+        entry["model"] = _absolute(model, base)
+    return entry
+
+
+def anchor_code(reference: str, base: Path) -> str:
+    """`file.py:name` or `file.py` with an absolute path. Anything else is returned as it is."""
+    match = re.fullmatch(r"(.+\.py)(:[^:]*)?", reference)
+    return _absolute(match[1], base) + (match[2] or "") if match else reference
+
+
+def _absolute(path: str, base: Path) -> str:
+    return str((base / Path(path).expanduser()).resolve())

@@ -1,0 +1,163 @@
+"""One child process that answers requests, and is killed and replaced when a request hangs.
+
+The child is a fresh interpreter. `multiprocessing` would either fork torch's threads or run the user's script again.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection, Pipe
+from typing import Any
+
+from greenroom.rewards.foreign.calling import Failure
+
+START_SECONDS = 600.0  # for imports, which may load a model; apart from the calls' own limit
+_MAIN = f"import json, sys; sys.path[:] = json.loads(sys.argv.pop()); from {__name__} import serve; serve()"
+
+
+class Worker:
+    """`recipe` is a pickled function of no arguments. The child calls it once, for the function that answers requests.
+
+    The process starts on first use. `close` may come from any thread; the rest from one at a time.
+    """
+
+    def __init__(self, recipe: bytes) -> None:
+        self._recipe = recipe
+        self._process: subprocess.Popen[bytes] | None = None
+        self._closed = False
+        self._lock = threading.RLock()
+        self.seconds = 0.0  # what the last `run` spent inside calls
+
+    def run(self, requests: list[bytes], timeout: float) -> list[Any]:
+        """For each pickled request, its result or a Failure. Each has `timeout` seconds of its own."""
+        results: list[Any] = []
+        self.seconds = 0.0
+        while len(results) < len(requests):
+            if failure := self.start():
+                return results + [failure] * (len(requests) - len(results))
+            try:
+                self._pipe.send(requests[len(results) :])
+                while len(results) < len(requests):
+                    result, seconds = self._receive(timeout)
+                    results.append(result)
+                    self.seconds += seconds
+            except TimeoutError:
+                self._stop()
+                results.append(Failure.late(timeout))
+                self.seconds += timeout
+            except (EOFError, OSError):
+                results.append(Failure("crash", f"ended its process ({self._stop()})"))
+        return results
+
+    def start(self) -> Failure | None:
+        """Have a process ready, or say why there is none."""
+        if self._process and self._process.poll() is None:
+            return None
+        self._stop()
+        try:
+            with self._lock:
+                if self._closed:
+                    return Failure("start", "was called after its worker was closed")
+                self._spawn()
+            self._pipe.send_bytes(self._recipe)
+            failure: Failure | None = self._receive(START_SECONDS)
+        except (EOFError, OSError) as error:
+            return Failure("start", f"could not be started in a worker process ({error!r}, {self._stop()})")
+        if failure:
+            self._stop()
+            return Failure("start", f"could not be loaded in a worker process: it {failure.summary}", failure.traceback)
+        return None
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._kill()
+
+    def _spawn(self) -> None:
+        self._pipe, their_pipe = Pipe()
+        their_lifeline, self._lifeline = Pipe(duplex=False)
+        with their_pipe, their_lifeline:
+            handles = [their_pipe.fileno(), their_lifeline.fileno()]
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-c", _MAIN, *map(str, handles), json.dumps(sys.path, default=str)],
+                stdin=subprocess.DEVNULL,
+                stdout=2,  # standard output is for results
+                pass_fds=handles,
+                start_new_session=True,
+                env={"PYTHONHASHSEED": "0", **os.environ},  # the order of a set is then the same in every worker
+            )
+
+    def _receive(self, timeout: float) -> Any:
+        deadline = time.monotonic() + timeout
+        while not self._pipe.poll(min(deadline - time.monotonic(), 3600)):
+            if time.monotonic() >= deadline:
+                raise TimeoutError
+        return self._pipe.recv()
+
+    def _kill(self) -> None:
+        if self._process:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)  # with whatever it has started
+            self._process.wait()
+
+    def _stop(self) -> str:
+        with self._lock:
+            if not self._process:
+                return "no process"
+            self._kill()
+            status, self._process = self._process.returncode, None
+            self._pipe.close()
+            self._lifeline.close()
+        return f"exit status {status}" if status >= 0 else f"signal {-status}, {signal.strsignal(-status)}"
+
+
+def serve() -> None:
+    """The child's whole life."""
+    lifeline, pipe = int(sys.argv.pop()), Connection(int(sys.argv.pop()))
+    os.set_inheritable(pipe.fileno(), False)
+    _outlast_interruptions()
+    _die_with_parent(lifeline)
+    with contextlib.suppress(EOFError, OSError):
+        recipe = pipe.recv_bytes()
+        answer = _attempt(lambda recipe: recipe(), recipe)
+        pipe.send(answer if isinstance(answer, Failure) else None)
+        while True:
+            for request in pipe.recv():
+                started = time.monotonic()
+                pipe.send((_attempt(answer, request), time.monotonic() - started))
+
+
+def _attempt(function: Callable[[Any], Any], pickled: bytes) -> Any:
+    try:
+        return function(pickle.loads(pickled))
+    except BaseException as error:
+        return Failure.of(error)
+
+
+def _outlast_interruptions() -> None:
+    """A scheduler signals every process of a job, and it is for the parent to decide when to stop."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)  # SIG_IGN would be handed down to the programs that foreign code runs
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+
+
+def _die_with_parent(lifeline: int) -> None:
+    """The parent never writes to the lifeline, so it stirs only when the parent is gone."""
+
+    def watch() -> None:
+        os.read(lifeline, 1)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()
+    if sys.platform == "linux":  # have the kernel do it too: the thread can't run while a call holds the interpreter
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)

@@ -1,0 +1,147 @@
+"""A reward model: a sequence classifier that reads the prompt and the response as text, with its own tokenizer."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
+
+from greenroom.errors import InputError
+from greenroom.rewards.foreign.calling import Failure
+from greenroom.rewards.verdicts import Verdict
+from greenroom.types import Episode
+
+_BATCH_TOKENS = 4096
+_NO_HEAD = "has no trained scoring head, so its rewards would be noise: name a reward model or a sequence classifier"
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """What the config of a reward model says."""
+
+    source: str
+    label: int | None  # the output whose probability is the reward; None for a head of one score
+    bytes: int
+
+
+def read_model(source: str, label: str | int | None) -> ModelFacts:
+    with _refusing(source):
+        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+        with torch.device("meta"):
+            shell = AutoModelForSequenceClassification.from_config(config, trust_remote_code=False)
+    if config.architectures and not any(name.endswith("ForSequenceClassification") for name in config.architectures):
+        raise InputError(f"the reward model {source} is a {config.architectures[0]}. It {_NO_HEAD}")
+    size = _dtype(config, "cuda" if torch.cuda.is_available() else "cpu").itemsize
+    return ModelFacts(source, _output(source, config, label), size * sum(one.numel() for one in shell.parameters()))
+
+
+def _output(source: str, config: Any, label: str | int | None) -> int | None:
+    if config.num_labels == 1:
+        if label is not None:
+            raise InputError(f"the reward model {source} gives one score, and has no labels: leave `label` out")
+        return None
+    names = {int(place): str(name) for place, name in config.id2label.items()}
+    for spelled in (str, str.casefold):
+        for place, name in names.items():
+            if isinstance(label, str) and spelled(name) == spelled(label):
+                return place
+    if isinstance(label, int) and label in names:
+        return label
+    problem = "is a classifier" if label is None else f"has no label {label!r}"
+    raise InputError(f"the reward model {source} {problem}: set `label` to one of {', '.join(names.values())}")
+
+
+def _dtype(config: Any, device: str) -> torch.dtype:
+    return torch.bfloat16 if device != "cpu" and config.dtype == torch.bfloat16 else torch.float32
+
+
+@contextlib.contextmanager
+def _refusing(source: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the hub, the config and the weight formats each have errors of their own
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(f"can't load the reward model {source}: {reason}") from error
+
+
+class RewardModel:
+    def __init__(self, facts: ModelFacts, device: str) -> None:
+        self._label = facts.label
+        with _refusing(facts.source), torch.random.fork_rng(devices=[]):
+            config = AutoConfig.from_pretrained(facts.source, trust_remote_code=False)
+            self._tokenizer = AutoTokenizer.from_pretrained(
+                facts.source, truncation_side="left", trust_remote_code=False
+            )
+            model, report = AutoModelForSequenceClassification.from_pretrained(
+                facts.source, dtype=_dtype(config, device), output_loading_info=True, trust_remote_code=False
+            )
+        if report["missing_keys"]:
+            raise InputError(f"the reward model {facts.source} lacks {min(report['missing_keys'])}. It {_NO_HEAD}")
+        if len(self._tokenizer) <= len(self._tokenizer.all_special_ids):
+            raise InputError(f"the reward model {facts.source} has no tokenizer: save its own beside it")
+        self._model = model.to(device).eval().requires_grad_(False)
+        self._config = model.config.get_text_config()
+        self._pad = getattr(self._config, "pad_token_id", None)
+        self._longest = min(self._tokenizer.model_max_length, _positions(model))
+
+    def __call__(self, episodes: list[Episode]) -> list[Verdict | Failure]:
+        verdicts: dict[int, Verdict | Failure] = {}
+        rows: dict[int, list[int]] = {}
+        for place, episode in enumerate(episodes):
+            try:
+                rows[place] = self._encode(episode)
+            except Exception as error:  # a chat template may refuse a conversation
+                verdicts[place] = Failure.of(error)
+        waiting = sorted(rows, key=lambda place: -len(rows[place]))
+        while waiting:
+            longest = len(rows[waiting[0]])
+            # Rows of like length go together, so that little padding is computed.
+            batch = [
+                place for place in waiting[: max(_BATCH_TOKENS // longest, 1)] if len(rows[place]) + 8 >= 0.8 * longest
+            ]
+            waiting = waiting[len(batch) :]
+            for place, score in zip(batch, self._score([rows[place] for place in batch]), strict=True):
+                verdicts[place] = Verdict(score, {}) if math.isfinite(score) else Failure("unusable", f"gave {score}")
+        return [verdicts[place] for place in range(len(episodes))]
+
+    def _encode(self, episode: Episode) -> list[int]:
+        prompt, tokenizer = episode.task.prompt, self._tokenizer
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        messages = [*messages, {"role": "assistant", "content": episode.response}]
+        if tokenizer.chat_template:
+            text = tokenizer.apply_chat_template(messages, tokenize=False)
+        elif prompt == episode.task.text:  # the response goes on from the prompt's last word
+            text = episode.task.text + episode.response
+        else:
+            text = "\n\n".join(str(message["content"]) for message in messages)
+        ids: list[int] = tokenizer.encode(
+            text, add_special_tokens=not tokenizer.chat_template, truncation=True, max_length=self._longest
+        )
+        if not ids:
+            raise ValueError(f"its tokenizer finds no token in {text!r}")
+        return ids
+
+    @torch.inference_mode()
+    def _score(self, rows: list[list[int]]) -> list[float]:
+        pad = self._pad
+        if pad is None:  # a decoder reads its score at the last token that is not `pad`, so choose one that ends no row
+            pad = self._config.pad_token_id = min(set(range(len(rows) + 1)) - {row[-1] for row in rows})
+        width, device = max(map(len, rows)), self._model.device
+        ids = torch.tensor([row + [pad] * (width - len(row)) for row in rows], device=device)
+        mask = torch.tensor([[1] * len(row) + [0] * (width - len(row)) for row in rows], device=device)
+        logits = self._model(input_ids=ids, attention_mask=mask).logits.float()
+        if self._label is None:
+            return logits[:, 0].tolist()
+        independent = self._model.config.problem_type == "multi_label_classification"
+        return (logits.sigmoid() if independent else logits.softmax(-1))[:, self._label].tolist()
+
+
+def _positions(model: Any) -> int:
+    """The most tokens that the model can read."""
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**20
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    reserved = getattr(table, "padding_idx", None)  # RoBERTa and its kin count from after the padding id
+    return limit if reserved is None else limit - reserved - 1

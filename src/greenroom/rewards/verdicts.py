@@ -1,0 +1,129 @@
+"""Calls a reward function, and turns whatever it returns into plain numbers. This runs where the function does."""
+
+import functools
+import math
+import numbers
+import pickle
+import re
+import reprlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+from greenroom.rewards.foreign.calling import Failure, awaited, seed_generators
+from greenroom.rewards.foreign.loading import Reference
+from greenroom.rewards.styles import OPENRLHF, TRL, VERL
+from greenroom.types import Metrics
+
+LARGEST = 1e12  # a critic squares its errors in fp32, and adds them up
+
+
+class Verdict(NamedTuple):
+    """What one reward made of one episode."""
+
+    value: float | list[float] | None  # for the response or for each token; None where the reward doesn't apply
+    extras: Metrics
+
+
+class Call(NamedTuple):
+    reward: int  # its place in the list of rewards
+    seed: tuple[int, ...]
+    args: list[Any]
+    kwargs: dict[str, Any]
+    size: int | None  # how many episodes, for a batched style
+
+
+@dataclass(frozen=True)
+class Caller:
+    function: Any  # a callable; on its way to a worker, a Reference or a pickle
+    kwargs: dict[str, Any]
+    style: str
+    hooks: tuple[str, ...]
+
+    def loaded(self) -> "Caller":
+        function = self.function.load() if isinstance(self.function, Reference) else pickle.loads(self.function)
+        return Caller(function, self.kwargs, self.style, self.hooks)
+
+    def __call__(self, call: Call) -> list[Verdict | Failure] | Failure:
+        logged: dict[str, Any] = {}
+        hooks = _hooks(self.hooks, logged) if self.hooks else {}
+        seed_generators(*call.seed)
+        result = _plain(awaited(self.function(*call.args, **call.kwargs, **self.kwargs, **hooks)))
+        if call.size is None:
+            return [self._verdict(result, {})]
+        if not isinstance(result, list | tuple) or len(result) != call.size:
+            return Failure("count", f"returned {reprlib.repr(result)}, not a list of {call.size}: one per response")
+        return [self._verdict(_plain(item), _share(logged, place, call.size)) for place, item in enumerate(result)]
+
+    def _verdict(self, result: Any, extras: Mapping[str, Any]) -> Verdict | Failure:
+        value = result
+        if isinstance(result, Mapping):
+            key = next((key for key in ("rewards", "score", "reward") if key in result), None)
+            if key is None:
+                return Failure("unusable", f"returned {reprlib.repr(result)}, which has no `score`")
+            others = {name: item for name, item in result.items() if name not in (key, "extra_logs")}
+            value, extras = _plain(result[key]), {**extras, **others, **(result.get("extra_logs") or {})}
+        if self.style == OPENRLHF.name:
+            value = _single(value)
+        elif self.style == VERL.name and isinstance(value, tuple) and value:
+            value = value[0]  # some of verl's scorers add their reasons
+        figures = {_metric(name): got for name, item in extras.items() if (got := _number(_single(item))) is not None}
+        if value is None or (self.style == TRL.name and isinstance(value, float) and math.isnan(value)):
+            return Verdict(None, figures)
+        per_token = isinstance(value, list | tuple)
+        values = [_number(item) for item in (value if per_token else [value])]
+        usable = [item for item in values if item is not None]
+        if len(usable) < len(values):
+            return Failure(
+                "unusable", f"returned {reprlib.repr(value)}, not a number between -{LARGEST:g} and {LARGEST:g}"
+            )
+        return Verdict(usable if per_token else usable[0], figures)
+
+
+def _hooks(names: tuple[str, ...], logged: dict[str, Any]) -> dict[str, Callable[..., None]]:
+    def log_metric(name: str, value: Any) -> None:
+        logged[name] = value
+
+    def log_extra(column: str, values: Any) -> None:
+        logged[column] = values
+
+    return {hook.__name__: hook for hook in (log_metric, log_extra) if hook.__name__ in names}
+
+
+def answerer(callers: dict[int, Caller]) -> Callable[[Call], Any]:
+    """A worker's recipe."""
+    import numpy.random  # noqa: F401  (now, so as not to count against the first call)
+
+    loaded = {place: caller.loaded() for place, caller in callers.items()}
+    return lambda call: loaded[call.reward](call)
+
+
+def _plain(value: Any) -> Any:
+    """Tensors and arrays as Python's numbers and lists."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _single(value: Any) -> Any:
+    value = _plain(value)
+    return _single(value[0]) if isinstance(value, list | tuple) and len(value) == 1 else value
+
+
+def _share(logged: dict[str, Any], place: int, size: int) -> dict[str, Any]:
+    """One episode's part of what a batched function logged."""
+    plain = {name: _plain(value) for name, value in logged.items()}
+    return {
+        name: value[place] if isinstance(value, list) and len(value) == size else value for name, value in plain.items()
+    }
+
+
+def _number(value: Any) -> float | None:
+    value = _plain(value)
+    if isinstance(value, Decimal):
+        value = float(value)
+    return float(value) if isinstance(value, numbers.Real) and abs(value) <= LARGEST else None  # NaN fails the test too
+
+
+@functools.lru_cache(maxsize=1024)
+def _metric(name: Any) -> str:
+    return re.sub(r"[^\w./-]", "_", str(name))[:100]
