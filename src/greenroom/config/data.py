@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field, JsonValue
+from pydantic import Field, JsonValue, field_validator
 
 from greenroom.config.section import Auto, PositiveCount, Section
 
@@ -24,6 +24,15 @@ class Source(Section):
     `test` or `validation`."""
     encoding: str | None = None
     """A text file's encoding, such as `cp1251`, for one that isn't recognised."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _known(cls, name: str | None) -> str | None:
+        try:
+            "".encode(name or "utf-8")
+        except LookupError:
+            raise ValueError("should be an encoding that Python knows, such as cp1251") from None
+        return name
 
 
 class DataConfig(Section):
@@ -47,6 +56,13 @@ class DataConfig(Section):
     """Longer prompts are left out, as is any that fills the model's context."""
     shuffle: bool = True
     """Whether each pass over the data takes a new order."""
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _for_the_template(cls, arguments: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        if taken := sorted(arguments.keys() & {"add_generation_prompt", "continue_final_message", "tokenize", "tools"}):
+            raise ValueError(f"can't set {taken[0]}, which Greenroom sets itself")
+        return arguments
 
 
 def is_hub_id(name: str, base: Path) -> bool:

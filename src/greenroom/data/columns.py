@@ -4,16 +4,18 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from greenroom.config.data import DataConfig
 from greenroom.data.rows import Row
 from greenroom.errors import InputError
 
 Column = tuple[str, ...]  # a name, then the keys that lead into a nested value
+FIELD = r"\{(?P<name>[^\W\d][\w .-]*)\}"  # a column in a template
 
 # The first rank with a match decides. Two matches in one rank are ambiguous.
 PROMPT_NAMES = (
     ("prompt",),
     ("messages", "conversations", "context_messages", "question", "problem", "input", "instruction", "query"),
-    ("prompts", "questions", "problems", "inputs"),
+    ("prompts", "questions", "problems", "inputs", "responses_create_params.input"),
     ("text",),
 )
 ANSWER_NAMES = (
@@ -29,12 +31,20 @@ def fold(name: str) -> str:
     return re.sub(r"[\s_-]", "", name).casefold()
 
 
+def expected_names(config: DataConfig) -> set[str]:
+    """The folded names by which a table's header is told from a title."""
+    names = [name for rank in PROMPT_NAMES + ANSWER_NAMES for name in rank]
+    names += [config.prompt_column, config.answer_column or "auto", *re.findall(FIELD, config.template or "")]
+    return {fold(name) for name in names if name != "auto"}
+
+
 def value_at(row: Row, column: Column) -> Any:
     """The row's value, or None. Only keys and list places are followed, never attributes."""
     value: Any = row
     for key in column:
         if isinstance(value, dict):
-            value = value.get(key)
+            # Rows typed by hand may differ in how they spell a key.
+            value = value.get(key if key in value else next((k for k in _keys(value) if fold(k) == fold(key)), key))
         elif isinstance(value, list) and re.fullmatch(r"-?\d{1,9}", key) and -len(value) <= int(key) < len(value):
             value = value[int(key)]
         else:
@@ -49,7 +59,8 @@ class Columns:
         self.source, self.names, self.sample = source, names, sample
 
     def values(self, column: Column) -> list[Any]:
-        return [value for row in self.sample if (value := value_at(row, column)) is not None]
+        values = (value_at(row, column) for row in self.sample)
+        return [value.tolist() if hasattr(value, "tolist") else value for value in values if value is not None]
 
     def find(self, name: str) -> Column | None:
         """The column of this name, dotted or not: spelled exactly so, or else in any letter case."""
@@ -93,7 +104,7 @@ class Columns:
         alike = sorted(key for key in keys if fold(key) == fold(name))
         if name in alike:
             return name
-        if len(alike) > 1:
+        if len(alike) > 1 and any(set(alike) <= row.keys() for row in self.sample):
             raise InputError(f"{self.source} has both {alike[0]!r} and {alike[1]!r}. Rename one, or name it exactly.")
         return alike[0] if alike else None
 

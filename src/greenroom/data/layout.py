@@ -1,11 +1,10 @@
 """Where one file keeps its prompts and answers, and how a row is taken apart."""
 
-import contextlib
 from typing import Any
 
 from greenroom.config.data import DataConfig
 from greenroom.data.columns import ANSWER_NAMES, PROMPT_NAMES, Column, Columns, fold, value_at
-from greenroom.data.messages import as_prompt, split_reply
+from greenroom.data.messages import as_conversation, as_prompt, split_reply
 from greenroom.data.rows import Row
 from greenroom.data.template import Template
 from greenroom.errors import InputError
@@ -18,9 +17,8 @@ class Layout:
     def __init__(self, columns: Columns, config: DataConfig) -> None:
         self._template = None if config.template is None else Template(config.template, columns)
         self._prompt = self._find_prompt(columns, config)
-        conversations = _conversations(columns.values(self._prompt))
-        self.has_messages = bool(conversations)
-        self.has_replies = any(split_reply(messages)[1] is not None for messages in conversations)
+        self.has_messages = _has_messages(columns, self._prompt)
+        self.has_replies = _has_replies(columns, self._prompt)
         self._answer = self._find_answer(columns, config)
         reply = (*self._prompt, "-1", "content")
         self._reply_is_answer = self._answer == reply or (self._answer is None and config.answer_column == "auto")
@@ -34,7 +32,7 @@ class Layout:
         """The row's prompt and answer. Raises ValueError for a row that holds no kind of prompt."""
         prompt: Any = value_at(row, self._prompt)
         reply = None
-        if self.has_messages or not self._template:
+        if not self._template or self.has_messages or as_conversation(prompt):
             prompt = as_prompt(prompt)
             if isinstance(prompt, list):
                 prompt, reply = split_reply(prompt)
@@ -46,7 +44,7 @@ class Layout:
 
     def _fill(self, template: Template, row: Row, prompt: Any) -> str | list[Message]:
         values = {column: value_at(row, column) for column in template.columns}
-        if not (self.has_messages and isinstance(prompt, list)):
+        if not as_conversation(values.get(self._prompt, prompt)):
             return template.fill(values)
         # In a conversation, the template rewrites the user's last message.
         place = max((place for place, message in enumerate(prompt) if message["role"] == "user"), default=None)
@@ -60,7 +58,7 @@ class Layout:
             return columns.require(config.prompt_column, "data.prompt_column")
         if self._template:
             named = self._template.columns
-            return next((column for column in named if _conversations(columns.values(column))), named[0])
+            return next((column for column in named if _has_messages(columns, column)), named[0])
         answer = columns.find(config.answer_column) if config.answer_column else None
         if found := columns.guess(PROMPT_NAMES, "prompt", taken=answer):
             return found
@@ -82,7 +80,8 @@ class Layout:
             if column == self._prompt and self.has_messages and self._reply_is_answer:
                 continue  # `read` cuts the reply off
             overlaps = self._answer and all(ours == its for ours, its in zip(column, self._answer, strict=False))
-            in_reply = self.has_replies and column != self._prompt and column[: len(self._prompt)] == self._prompt
+            around = [column[:depth] for depth in range(1, len(column) + (column != self._prompt))]
+            in_reply = any(_has_replies(columns, outer) for outer in around)
             # A file may hold its answer twice, as `answer` and `solution`, or again in `extra_info.answer`.
             suspect = self._template and config.answer_column == "auto" and fold(column[-1]) in _ANSWER_LIKE
             if overlaps or in_reply or suspect:
@@ -93,10 +92,9 @@ class Layout:
                 )
 
 
-def _conversations(values: list[Any]) -> list[list[Message]]:
-    found = []
-    for value in values:
-        with contextlib.suppress(ValueError):  # reported with its line when the row is read
-            if (prompt := as_prompt(value)) and isinstance(prompt, list):
-                found.append(prompt)
-    return found
+def _has_messages(columns: Columns, column: Column) -> bool:
+    return any(map(as_conversation, columns.values(column)))
+
+
+def _has_replies(columns: Columns, column: Column) -> bool:
+    return any(split_reply(as_conversation(value))[1] is not None for value in columns.values(column))

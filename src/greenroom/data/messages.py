@@ -15,15 +15,24 @@ _SERIALISED = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:"
 
 def as_prompt(value: Any) -> str | list[Message]:
     """A cell as text or as messages. Raises ValueError if it is neither."""
+    value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, str):
         return as_prompt(_parse(value)) if _SERIALISED.match(value) else value
     if value is None or value != value:  # pandas writes NaN for an empty cell
         return ""
     if isinstance(value, int | float) and not isinstance(value, bool):
         return str(value)
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [_as_message(item) for item in value]
     raise ValueError(f"a prompt should be text or a list of messages, not {value!r:.60}")
+
+
+def as_conversation(value: Any) -> list[Message]:
+    """A cell's messages, or none if it holds anything else."""
+    with contextlib.suppress(ValueError):
+        if isinstance(prompt := as_prompt(value), list):
+            return prompt
+    return []
 
 
 def split_reply(messages: list[Message]) -> tuple[list[Message], str | None]:
@@ -45,17 +54,18 @@ def _parse(cell: str) -> Any:
     with contextlib.suppress(ValueError):
         return from_json(cell)
     try:
-        return list(ast.literal_eval(cell.strip()))
+        # NumPy puts a line break, and no comma, between an array's items. No string literal holds a raw one.
+        return list(ast.literal_eval(re.sub(r"\}\n \{", "}, {", cell.strip())))
     except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         raise ValueError(f"the prompt begins as a list of messages, but can't be read as one: {cell!r:.60}") from None
 
 
 def _as_message(item: Any) -> Message:
     # Parquet gives every message the keys of all others, as nulls, which a chat template would take for present.
-    message = {key: value for key, value in item.items() if value is not None} if isinstance(item, dict) else {}
-    message = {str(key).lower(): value for key, value in message.items()}
+    given = {str(key).lower(): value for key, value in item.items()} if isinstance(item, dict) else {}
+    message = {key: value for key, value in given.items() if value is not None}
     role = message.pop("role", None) or message.pop("from", None)
-    if not isinstance(role, str) or not {"content", "value", "tool_calls"} & {str(key).lower() for key in item}:
+    if not isinstance(role, str) or not {"content", "value", "tool_calls"} & given.keys():
         raise ValueError(f"a message should have a role and a content, unlike {item!r:.60}")
     role = role.strip().lower()
     content = message.pop("content" if "content" in message else "value", "")

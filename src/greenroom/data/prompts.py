@@ -3,7 +3,7 @@
 import hashlib
 from bisect import bisect_right
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, islice, pairwise
 from typing import Any
 
 from greenroom.config.data import DataConfig
@@ -19,6 +19,7 @@ from greenroom.types import Task
 
 SAMPLED_ROWS = 200  # of each file, to find nested columns and messages
 COUNTED_ROWS = 1000  # data up to this size is tokenized at the start, to count what is left out
+SEARCHED_ROWS = 10_000  # `sample` gives up after so many, so that data with no usable row fails quickly
 
 
 def open_prompts(
@@ -27,14 +28,15 @@ def open_prompts(
     """Open `config.train`, `config.eval`, or Python's rows, for a model that reads `context` tokens."""
     encoder = Encoder(tokenizer, config, tools)
     limits = [limit for limit in (config.max_prompt_tokens, context and context - 1) if limit is not None]
-    return Prompts(open_rows(source, ("train",)), config, encoder, min(limits, default=None))
+    return Prompts(open_rows(source, config), config, encoder, min(limits, default=None))
 
 
 class Prompts:
     """The rows of one or more files, end to end. Each file may have its own columns."""
 
     def __init__(self, parts: list[Rows], config: DataConfig, encoder: Encoder, max_tokens: int | None) -> None:
-        self._parts, self._encoder, self._max_tokens = parts, encoder, max_tokens
+        self._parts, self._max_tokens = parts, max_tokens
+        self.encoder = encoder
         self._layouts = [Layout(_columns(rows), config) for rows in parts]
         self._starts = [0, *accumulate(map(len, parts))]
         self.name = parts[0].name if len(parts) == 1 else f"{parts[0].name} and {len(parts) - 1} more"
@@ -52,11 +54,13 @@ class Prompts:
         return task if task and self._fits(task) else None
 
     def sample(self, n: int) -> list[Task]:
-        """Up to `n` usable tasks: the first in each of `n` equal stretches of the data."""
+        """Up to `n` usable tasks: one from each of `n` equal stretches of the data."""
         starts = _spread(len(self), n)
-        stretches = (range(start, end) for start, end in zip(starts, [*starts[1:], len(self)], strict=False))
-        firsts = (next(filter(None, map(self.task, rows)), None) for rows in stretches)
-        return [task for task in firsts if task]
+        tasks: list[Task] = []
+        for start, end in pairwise([*starts, len(self)]):
+            rows = (start + offset for offset in _spread(end - start, max(1, SEARCHED_ROWS // len(starts))))
+            tasks += islice(filter(None, map(self.task, rows)), 1)
+        return tasks
 
     def why_left_out(self, row: int) -> str:
         """For a row that `task` leaves out: where it is, and the reason."""
@@ -73,23 +77,26 @@ class Prompts:
             f"{len(self):,} row{'s' * (len(self) != 1)} from {self.name}",
             f"prompt in {prompts}",
             f"answer in {answers}" if self.answer_column else "no answer column",
-            "chat template" if self._encoder.chat else "plain text",
+            "chat template" if self.encoder.chat else "plain text",
         ]
-        if not self._encoder.chat and any(layout.has_messages for layout in self._layouts):
+        if not self.encoder.chat and any(layout.has_messages for layout in self._layouts):
             facts[-1] += " (messages are joined by blank lines)"
         if any(layout.has_replies for layout in self._layouts):
             facts.append("closing assistant messages are kept out of prompts")
-        return printable("; ".join([*facts, *self._left_out]))
+        return printable("; ".join([*facts, *self._shortfalls]))
 
     @cached_property
-    def _left_out(self) -> list[str]:
+    def _shortfalls(self) -> list[str]:
         exact = len(self) <= COUNTED_ROWS
         tasks = [self._build(row) for row in _spread(len(self), COUNTED_ROWS if exact else SAMPLED_ROWS)]
         empty = tasks.count(None)
         long = sum(not self._fits(task) for task in tasks if task)
         counts = [f"{empty} empty"] * bool(empty) + [f"{long} over {self._max_tokens} tokens"] * bool(long)
         scope = "" if exact else f" of {len(tasks)} sampled"
-        return [f"{empty + long}{scope} left out ({', '.join(counts)})"] if counts else []
+        facts = [f"{empty + long}{scope} left out ({', '.join(counts)})"] if counts else []
+        if self.answer_column and (blank := sum(_is_blank(task.answer) for task in tasks if task)):
+            facts.append(f"{blank}{scope} with no answer")
+        return facts
 
     def _locate(self, row: int) -> tuple[int, int]:
         if not 0 <= row < len(self):
@@ -104,7 +111,7 @@ class Prompts:
             prompt, answer = self._layouts[part].read(values)
             if is_empty(prompt):
                 return None
-            text, ids = self._encoder.encode(prompt)
+            text, ids = self.encoder.encode(prompt)
         except ValueError as error:
             raise InputError(f"{self._parts[part].where(index)}: {error}") from None
         return Task(row, prompt, text, ids, answer, dict.fromkeys(self.columns) | values) if ids else None
@@ -117,6 +124,10 @@ def _columns(rows: Rows) -> Columns:
     if not len(rows):
         raise InputError(f"There are no rows in {rows.name}.")
     return Columns(rows.name, rows.columns, [rows[index] for index in _spread(len(rows), SAMPLED_ROWS)])
+
+
+def _is_blank(answer: Any) -> bool:
+    return answer is None or (isinstance(answer, str) and not answer.strip())
 
 
 def _spread(size: int, count: int) -> list[int]:

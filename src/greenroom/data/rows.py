@@ -1,20 +1,23 @@
 """Rows that can be read in any order, whatever they came from."""
 
 import hashlib
+import json
+import re
 import tempfile
 import threading
 import weakref
 from array import array
-from collections.abc import Iterable, Mapping
-from typing import Any, Protocol
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from typing import IO, Any, Protocol
 
-from pydantic_core import from_json, to_json
+from pydantic_core import PydanticSerializationError, to_json
 
 from greenroom.errors import InputError
 from greenroom.text import MIB
 
 Row = dict[str, Any]
-MAX_ROW_CHARACTERS = 16 * MIB
+MAX_LINE = 16 * MIB
 
 
 class Rows(Protocol):
@@ -41,18 +44,40 @@ def as_row(item: Any) -> Row:
     raise ValueError(f"a row should be an object, a string or a list of messages, not {item!r:.60}")
 
 
+def rows_of(whole: Mapping[str, Any]) -> list[Any]:
+    """The rows in one object, which may be columns, a wrapper such as `{"data": [...]}`, or itself a row."""
+    values = list(whole.values())
+    lists = [value for value in values if isinstance(value, list) and value and isinstance(value[0], dict)]
+    if len(lists) == 1 and not {"role", "from"} & lists[0][0].keys():
+        return lists[0]
+    if values and all(isinstance(value, dict) and value.keys() == values[0].keys() for value in values):
+        if not all(str(key).isdigit() for key in values[0]):
+            return values  # rows under their ids
+        values = [[value[key] for key in values[0]] for value in values]  # as pandas writes columns
+    elif lists or not all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
+        return [whole]
+    return [dict(zip(whole, cells, strict=True)) for cells in zip(*values, strict=True)]
+
+
+def lines_of(file: IO[str], name: str) -> Iterator[str]:
+    for number, line in enumerate(iter(partial(file.readline, MAX_LINE + 1), ""), 1):
+        if len(line) > MAX_LINE:
+            raise InputError(f"{name}, line {number}: over the limit of {MAX_LINE // MIB} MiB a line.")
+        yield line.lstrip("\ufeff")  # files joined with `cat` keep their byte order marks
+
+
 class ListRows:
     """A Python list. Its values may be any objects, and reach rewards as they are."""
 
     def __init__(self, items: Iterable[Any]) -> None:
         self.name = "the list"
         self._rows: list[Row] = []
-        digest = hashlib.sha256()
+        digest, encoder = hashlib.sha256(), json.JSONEncoder(skipkeys=True, default=_stand_in)
         for index, item in enumerate(items):
             try:
                 self._rows.append(as_row(item))
-                digest.update(to_json(self._rows[-1], bytes_mode="hex", fallback=_stand_in))
-            except ValueError as error:
+                digest.update(encoder.encode(self._rows[-1]).encode())
+            except (ValueError, RecursionError) as error:
                 raise InputError(f"{self.where(index)}: {error}") from None
         self.columns = [name for name in {name: None for row in self._rows for name in row} if isinstance(name, str)]
         self.digest = digest.digest()
@@ -68,8 +93,10 @@ class ListRows:
 
 
 def _stand_in(value: Any) -> Any:
-    """What to hash for an object that JSON lacks. Its repr may hold an address, which differs in every run."""
-    return value.tolist() if hasattr(value, "tolist") else type(value).__name__
+    """What to hash for an object that JSON lacks. Addresses and the order of a set differ from run to run."""
+    if isinstance(value, set | frozenset):
+        return sorted(map(repr, value))
+    return value.tolist() if hasattr(value, "tolist") else re.sub(r" at 0x\w+", "", repr(value))
 
 
 class SpooledRows:
@@ -79,8 +106,8 @@ class SpooledRows:
     neither encoding, line ends nor layout.
     """
 
-    def __init__(self, name: str, numbered: Iterable[tuple[int, Any]], unit: str = "line") -> None:
-        self.name, self._unit = name, unit
+    def __init__(self, name: str, numbered: Iterable[tuple[int, Any]]) -> None:
+        self.name = name
         self._spool = tempfile.SpooledTemporaryFile(8 * MIB)  # noqa: SIM115 (it lives as long as the rows)
         weakref.finalize(self, self._spool.close)
         self._lock = threading.Lock()
@@ -91,11 +118,16 @@ class SpooledRows:
             try:
                 row = as_row(item)
                 record = to_json(row)
+                self._offsets.append(self._offsets[-1] + self._spool.write(record))
+            except PydanticSerializationError as error:
+                fault = "holds half of a surrogate pair" if "surrogate" in str(error) else "is nested too deeply"
+                raise InputError(f"{self.where(-1)}: the row {fault}. Mend or remove it.") from None
             except ValueError as error:
                 raise InputError(f"{self.where(-1)}: {error}") from None
+            except OSError as error:
+                raise InputError(f"Can't keep a copy of {name}: {error.strerror}. Set TMPDIR elsewhere.") from None
             seen.update(row)
             digest.update(record)
-            self._offsets.append(self._offsets[-1] + self._spool.write(record))
         self.columns, self.digest = list(seen), digest.digest()
 
     def __len__(self) -> int:
@@ -104,7 +136,10 @@ class SpooledRows:
     def __getitem__(self, index: int) -> Row:
         with self._lock:
             self._spool.seek(self._offsets[index])
-            return from_json(self._spool.read(self._offsets[index + 1] - self._offsets[index]))
+            return json.loads(self._spool.read(self._offsets[index + 1] - self._offsets[index]))
 
     def where(self, index: int) -> str:
-        return f"{self.name}, {self._unit} {self._numbers[index]}"
+        line = self._numbers[index]
+        row = index % len(self)
+        shared = line in (self._numbers[other] for other in (row - 1, row + 1) if 0 <= other < len(self))
+        return f"{self.name}, line {line}" + (f", row {row}" if shared else "")

@@ -1,17 +1,74 @@
 """From what the user names to its rows."""
 
+import difflib
+import os
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic_core import from_json
+from greenroom.config.data import DataConfig, Source, is_hub_id
+from greenroom.data.columns import expected_names
+from greenroom.data.files import format_of, open_file
+from greenroom.data.rows import ListRows, Rows, rows_of
+from greenroom.data.splits import EVAL_SPLITS, TRAIN_SPLITS, open_dataset, open_folder, open_hub
+from greenroom.errors import InputError
 
-from greenroom.data.rows import ListRows, Rows, SpooledRows
-from greenroom.text import open_text
+
+def open_rows(source: Any, config: DataConfig) -> list[Rows]:
+    """The rows of each file, or other part, of `source`."""
+    is_train, is_eval = (type(source) is type(each) and source == each for each in (config.train, config.eval))
+    # One name for both leaves no way to tell which split is meant, and a guess could evaluate on the training data.
+    usual = () if is_train and is_eval else EVAL_SPLITS if is_eval else TRAIN_SPLITS
+    if source is None or (isinstance(source, str) and not source.strip()):
+        raise InputError("No prompts are given. Set data.train to a file, a folder or a hub id.")
+    items = source if isinstance(source, list) else [source]
+    if items and (is_train or is_eval or isinstance(source, str) or all(map(_names_a_place, items))):
+        sources = [item if isinstance(item, Source) else Source(path=str(item)) for item in items]
+        return [rows for each in sources for rows in _open_named(each, usual, expected_names(config))]
+    return [_open_object(source)]
 
 
-def open_rows(source: Any, splits: tuple[str, ...]) -> list[Rows]:
-    if isinstance(source, str | Path):
-        with open_text(source) as file:
-            lines = enumerate(file, 1)
-            return [SpooledRows(str(source), ((number, from_json(line)) for number, line in lines if line.strip()))]
-    return [ListRows(source)]
+def _names_a_place(item: Any) -> bool:
+    """In a list from Python, a string is a prompt unless it is a data file's name."""
+    if isinstance(item, str):
+        return bool(format_of(Path(item))) and os.path.lexists(item)
+    return isinstance(item, Source | Path)
+
+
+def _open_named(source: Source, usual: Sequence[str], expected: set[str]) -> list[Rows]:
+    path = Path(source.path)
+    if not os.path.lexists(path):
+        if is_hub_id(source.path, Path.cwd()):
+            return [open_hub(source, usual)]
+        raise InputError(f"No such file or folder: {path}{_suggestion(path)}")
+    if path.is_dir():
+        return open_folder(source, usual, expected)
+    if source.config or source.split:
+        raise InputError(f"{path} is one file, with no configurations or splits. Give its path alone.")
+    return [open_file(path, source.encoding, expected)]
+
+
+def _suggestion(path: Path) -> str:
+    try:
+        near = difflib.get_close_matches(path.name, [each.name for each in path.parent.iterdir()], n=1, cutoff=0.75)
+    except (OSError, ValueError):
+        return ""
+    if near:
+        return f". Did you mean {near[0]}?"
+    return "" if path.suffix else ". A hub id is written owner/name, as in openai/gsm8k."
+
+
+def _open_object(source: Any) -> Rows:
+    library = type(source).__module__.partition(".")[0]
+    if library == "datasets" and type(source).__name__ in ("Dataset", "DatasetDict"):
+        return open_dataset(source, "the data set", None, TRAIN_SPLITS)
+    if library == "pandas" and hasattr(source, "columns"):
+        return ListRows(source.to_dict(orient="records"))
+    if isinstance(source, Mapping):
+        return ListRows(rows_of(source))
+    if isinstance(source, Collection) and not isinstance(source, set | frozenset | bytes):
+        return ListRows(source)
+    raise InputError(
+        f"Can't take prompts from a {type(source).__name__}: a resume needs rows in a fixed order. "
+        "Give a list, a datasets.Dataset or a path."
+    )

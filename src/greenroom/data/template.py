@@ -5,17 +5,15 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from greenroom.data.columns import Column, Columns
+from greenroom.data.columns import FIELD, Column, Columns
 from greenroom.errors import InputError
-
-_FIELD = r"\{(?P<name>[^\W\d][\w .-]*)\}"
 
 
 class Template:
     def __init__(self, text: str, columns: Columns) -> None:
         self._text = text
         # Where no brace is doubled on purpose, "}}" is only the end of nested JSON or LaTeX.
-        self._pattern = re.compile(r"\{\{|\}\}|" + _FIELD if "{{" in text else _FIELD)
+        self._pattern = re.compile(r"\{\{|\}\}|" + FIELD if "{{" in text else FIELD)
         self._fields: dict[str, Column] = {}
         for name in filter(None, (found["name"] for found in self._pattern.finditer(text))):
             if not (column := columns.find(name)):
@@ -37,6 +35,7 @@ class Template:
 
 
 def _as_text(value: Any, name: str) -> str:
+    value = value.tolist() if hasattr(value, "tolist") else value
     if _holds_object(value):  # it might hold an answer, as verl's extra_info does
         raise ValueError(f"data.template has {{{name}}}, which is nested. Name one part of it, as in {{{name}.key}}.")
     if isinstance(value, list):

@@ -1,0 +1,113 @@
+"""CSV and TSV as spreadsheets and people write them. Every cell stays text."""
+
+import csv
+import logging
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import IO, Any
+
+from greenroom.data.columns import fold
+from greenroom.data.rows import MAX_LINE, Row, lines_of
+from greenroom.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+HEADER_LINES = 50  # the header is looked for among so many
+_SEPARATORS = ",;\t|"
+_NO_SEPARATOR = "\x1f"
+_ASIDES = ("#", "```")
+
+
+@dataclass(frozen=True)
+class Header:
+    line: int
+    separator: str
+    names: list[str]  # empty for a column with no name
+    padded: bool  # with a space after each separator
+
+    @property
+    def width(self) -> int:
+        return sum(map(bool, self.names))
+
+
+def find_header(file: IO[str], name: str, expected: set[str]) -> Header | None:
+    """The line and separator that give the most of the expected column names. The earliest wins a tie."""
+    file.seek(0)
+    lines = list(islice(lines_of(file, name), HEADER_LINES))
+    hint = re.match(r'"?sep=(.)"?\W*$', lines[0], re.IGNORECASE) if lines else None
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+    best, best_rank = None, (0, 0, 0, 0)
+    for separator in hint[1] if hint else _SEPARATORS:
+        widest = 0
+        for number, line in enumerate(lines, 1):
+            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+            header = Header(number, separator, [cell.strip() for cell in cells], f"{separator} " in line)
+            known = len({fold(cell) for cell in header.names} & expected)
+            # One familiar word in a line no wider than those above it is a cell of data, not a header.
+            if known > (header.width <= widest) and (rank := (known, header.width, -number, len(cells))) > best_rank:
+                best, best_rank = header, rank
+            widest = max(widest, 0 if line.startswith(_ASIDES) else header.width)
+    if best and len(best.names) == 1:
+        return Header(best.line, _separator_below(lines[best.line :]), best.names, padded=False)
+    return best
+
+
+def _separator_below(lines: list[str]) -> str:
+    """Under a lone name, a comma is punctuation. But a separator in every row means that a name is missing."""
+    rows = [line for line in lines if line.strip()]
+    found = (each for each in _SEPARATORS if all(re.search(rf"{re.escape(each)}\S", row) for row in rows))
+    return next(found, _NO_SEPARATOR)
+
+
+def table_rows(file: IO[str], name: str, header: Header) -> Iterator[tuple[int, Row]]:
+    """Each row, with the number of the line on which it starts."""
+    names = header.names
+    if twice := next((each for each in names if each and names.count(each) > 1), None):
+        raise InputError(f"{name}, line {header.line}: two columns are named {twice!r}. Rename one.")
+    if header.line > 1:
+        logger.info("%s: the header is on line %d, and what is above it is skipped.", name, header.line)
+    width = max(place for place, each in enumerate(names, 1) if each)
+    quoted = header.separator != "\t" or _is_quoted(file, name, header)
+    for number, cells in _records(file, name, header, quoted):
+        if not "".join(cells).strip() or cells == names:
+            continue
+        if len(cells) == 1 and cells[0].startswith(_ASIDES if width > 1 else "```"):
+            continue
+        if len(cells) < width or "".join(cells[width:]).strip():
+            raise InputError(
+                f"{name}, line {number}: the header has {width} columns, but this row has {len(cells)}. Fill in what "
+                f"is missing, or put double quotes around any cell that holds {header.separator!r} or a line break."
+            )
+        row = dict(zip(names, cells, strict=False))
+        row.pop("", None)  # such as the index that pandas writes
+        yield number, row
+
+
+def _records(file: IO[str], name: str, header: Header, quoted: bool) -> Iterator[tuple[int, list[str]]]:
+    file.seek(0)
+    lines = islice(lines_of(file, name), header.line, None)
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=header.padded, quoting=quoting, strict=True)
+    number = header.line + 1
+    try:
+        for cells in reader:
+            yield number, cells
+            number = header.line + reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f"{name}, line {number}: the row's quotes don't pair up ({error}). Put double quotes around the whole "
+            "cell, and double each one inside it."
+        ) from None
+
+
+def _is_quoted(file: IO[str], name: str, header: Header) -> bool:
+    """Spreadsheets quote cells in TSV as they do in CSV. To most other programs a quote is a plain character."""
+    try:
+        for _ in _records(file, name, header, quoted=True):
+            pass
+    except InputError:
+        logger.warning("%s has quotes that don't pair up, so all of its quotes are read as text.", name)
+        return False
+    return True
