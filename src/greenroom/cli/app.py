@@ -9,15 +9,22 @@ from typing import Annotated
 
 import typer
 
-from greenroom.cli import eval as evaluation
-from greenroom.cli import init, plan
+from greenroom.cli.convert import convert
+from greenroom.cli.eval import evaluate
+from greenroom.cli.export import export
+from greenroom.cli.init import init
+from greenroom.cli.plan import plan
+from greenroom.cli.train import train
 from greenroom.errors import InputError, RunError
 from greenroom.text import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(init.init)
-app.command()(plan.plan)
-app.command("eval")(evaluation.evaluate)
+app.command()(train)
+app.command()(plan)
+app.command("eval")(evaluate)
+app.command()(export)
+app.command()(convert)
+app.command()(init)
 
 
 def _print_version(wanted: bool) -> None:

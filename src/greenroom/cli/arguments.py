@@ -11,7 +11,7 @@ from greenroom.errors import InputError
 ConfigArguments = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[CONFIG.yaml] [key=value ...]",
+        metavar="CONFIG.yaml | key=value",
         help="A config file, and settings that override it, such as actor.lr=1e-5.",
         show_default=False,
     ),

@@ -15,7 +15,7 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 def init(
     example: Annotated[str, typer.Argument(metavar="EXAMPLE", help="The name of a shipped example.")] = "",
     folder: Annotated[
-        Path | None, typer.Argument(metavar="[DIR]", help="Where to put it; by default, a folder of its name.")
+        Path | None, typer.Argument(metavar="DIR", help="Where to put it; by default, a folder of its name.")
     ] = None,
 ) -> None:
     """Copy a shipped example, ready to edit and run."""

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from greenroom.config import data, rewards
+from greenroom.config.data import anchor_source
+from greenroom.config.rewards import anchor_reward
 
 
 def anchor_path(value: Any, base: Path) -> Any:
@@ -23,9 +24,6 @@ def anchor_model(value: Any, base: Path) -> Any:
     return path if is_path else value
 
 
-anchor_source = getattr(data, "anchor_source", anchor_model)
-anchor_reward = getattr(rewards, "anchor_reward", lambda value, base: value)
-
 _ANCHORS: dict[str, Callable[[Any, Path], Any]] = {
     "model": anchor_model,
     "output_dir": anchor_path,
@@ -38,11 +36,12 @@ _ANCHORS: dict[str, Callable[[Any, Path], Any]] = {
 
 def anchored(settings: dict[str, Any], base: Path, prefix: str = "") -> dict[str, Any]:
     """The same settings, with each relative path taken from `base`."""
-    result = type(settings)()
+    result = dict(settings)
     for name, value in settings.items():
         if value is not None and prefix + name in _ANCHORS:
-            value = _ANCHORS[prefix + name](value, base)
+            result[name] = _ANCHORS[prefix + name](value, base)
         elif isinstance(value, dict):
-            value = anchored(value, base, f"{prefix}{name}.")
-        result[name] = value
+            result[name] = anchored(value, base, f"{prefix}{name}.")
+        if isinstance(value, dict):
+            result[name] = type(value)(result[name])  # Its type tells `overlay` whether it came from a dotted key.
     return result

@@ -85,6 +85,8 @@ def _problem(path: KeyPath, details: list[ErrorDetails], schema: Shape) -> str:
         return reason if not key or reason.startswith(key) else f"{key}: {reason}"
     if kinds.keys() & {"string_too_short", "too_short"}:
         return f"{key} can't be empty"
+    if "too_long" in kinds:
+        return f"{key} takes at most {kinds['too_long']['ctx']['max_length']} items, not {show(value)}"
     if not shape.describe():
         return f"{key}: {details[0]['msg']}"
     close = get_close_matches(value[:80], list(map(str, shape.choices)), n=1) if isinstance(value, str) else []

@@ -7,7 +7,7 @@ from pydantic import Field, ValidationError, model_validator
 from greenroom.config.aliases import Aliases, without_aliases
 from greenroom.config.data import DataConfig
 from greenroom.config.problems import explain
-from greenroom.config.rewards import RewardSetting, ScoringConfig
+from greenroom.config.rewards import RewardEntry, RewardSetting, ScoringConfig
 from greenroom.config.runs import CheckpointConfig, LogConfig
 from greenroom.config.section import Auto, Count, PositiveCount, Section
 from greenroom.config.shapes import Shape
@@ -77,7 +77,13 @@ class Config(Section):
         return self
 
 
-SCHEMA = Shape(Config, Aliases)
+class _RewardKeys(Section):
+    """`Config.reward` keeps plain dicts, whose type doesn't say which keys they have."""
+
+    reward: RewardEntry | list[RewardEntry]
+
+
+SCHEMA = Shape(Config, Aliases, _RewardKeys)
 
 
 def own_names(settings: dict[str, Any]) -> dict[str, Any]:

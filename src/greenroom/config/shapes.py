@@ -73,7 +73,10 @@ class Shape:
 
     @property
     def fields(self) -> dict[str, FieldInfo]:
-        return {name: field for form in self._forms for name, field in (form.fields or {}).items()}
+        fields: dict[str, FieldInfo] = {}
+        for form in self._forms:
+            fields |= {name: field for name, field in (form.fields or {}).items() if name not in fields}
+        return fields
 
     @property
     def choices(self) -> list[Any]:
@@ -83,15 +86,15 @@ class Shape:
         """The shape under these keys and list positions."""
         if not path:
             return self
-        step, inside = path[0], []
-        for form in self._forms:
-            if form.fields is not None:
-                inside += [form.fields[step].rebuild_annotation()] if step in form.fields else []
-            elif form.kind is Any:
-                inside.append(Any)
-            elif form.kind is (list if isinstance(step, int) else dict):
-                inside.append((get_args(form.annotation) or (Any, Any))[0 if form.kind is list else 1])
-        return Shape(*inside).at(*path[1:])
+        step = path[0]
+        named = [form.fields[step].rebuild_annotation() for form in self._forms if form.fields and step in form.fields]
+        kind, argument = (list, 0) if isinstance(step, int) else (dict, 1)
+        members = [
+            (get_args(form.annotation) or (Any, Any))[argument]
+            for form in self._forms
+            if form.kind in (kind, Any) and form.fields is None
+        ]
+        return Shape(*(named or members)).at(*path[1:])
 
     def settings(self) -> Iterator[tuple[str, FieldInfo]]:
         """Every dotted key, blocks included, in the schema's order."""
