@@ -36,6 +36,7 @@ class Episode:
     """
 
     id: int
+    group: int  # shared by the samples of one prompt
     task: Task
     tokens: list[int]
     actions: list[int] = field(default_factory=list)
@@ -47,6 +48,14 @@ class Episode:
     advantages: list[float] = field(default_factory=list)  # likewise, before whitening
     status: Status = Status.PAUSED
     response: str = ""  # the actions as text, without special tokens; set when the episode ends
+
+    def act(self, tokens: list[int], logprobs: list[float], step: int) -> None:
+        self.actions += range(len(self.tokens), len(self.tokens) + len(tokens))
+        self.tokens += tokens
+        self.steps += [step] * len(tokens)
+        self.logprobs += logprobs
+        self.rewards += [0.0] * len(tokens)
+        self.penalties += [0.0] * len(tokens)
 
     @property
     def action_ids(self) -> list[int]:

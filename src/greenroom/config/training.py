@@ -33,6 +33,8 @@ class RolloutConfig(Section):
     """Divides the logits, in sampling and in training alike."""
     stop: StopStrings = []
     """Strings that end a response, and stay in it. The model's stop ids always count."""
+    train_capped: bool = True
+    """Whether a response that reached its length limit is trained on in the step in which it ends."""
     engine: Literal["embedded"] = "embedded"
     """What samples the responses."""
     lag: Literal[0] = 0
@@ -129,6 +131,8 @@ class EvalConfig(Section):
     """Responses per prompt."""
     temperature: NonNegative = 0.0
     """0 takes the likeliest token."""
+    max_prompts: PositiveCount | None = None
+    """Evaluate on only the first so many prompts."""
 
 
 class ComputeConfig(Section):

@@ -1,0 +1,54 @@
+"""Each role's own clock: when it trains, on what minibatches, and at what learning rate."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from greenroom.types import Segment
+
+
+@dataclass(frozen=True)
+class Clock:
+    """Everything follows from the step's number, so a clock has no state to save or to lose."""
+
+    role: str
+    seed: int
+    steps: range  # those in which the role trains
+    epochs: int
+    minibatches: int
+    lr: float
+    schedule: str
+    warmup_updates: int
+
+    @property
+    def budget(self) -> int:
+        return len(self.steps) * self.epochs * self.minibatches
+
+    def learning_rate(self, update: int) -> float:
+        if update < self.warmup_updates:
+            return self.lr * (update + 1) / self.warmup_updates
+        progress = (update - self.warmup_updates) / (self.budget - self.warmup_updates)
+        decay = {"constant": 1, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+        return self.lr * decay[self.schedule]
+
+    def updates(self, step: int, epoch: int, segments: Sequence[Segment]) -> list[tuple[float, list[Segment]]]:
+        """An epoch's minibatches, each with its learning rate. An empty one is left out, but spends its place."""
+        order = self._shuffle(step, epoch, segments)
+        first = ((step - self.steps.start) * self.epochs + epoch) * self.minibatches
+        return [
+            (self.learning_rate(update), [order[index] for index in part])
+            for update, part in enumerate(np.array_split(np.arange(len(order)), self.minibatches), first)
+            if len(part)
+        ]
+
+    def _shuffle(self, step: int, epoch: int, segments: Sequence[Segment]) -> list[Segment]:
+        # A prompt's samples stay next to each other, so that they mostly share one pass over it.
+        by_prompt = defaultdict(list)
+        for segment in sorted(segments, key=lambda segment: segment.episode.id):
+            by_prompt[segment.episode.group].append(segment)
+        groups = list(by_prompt.values())
+        generator = np.random.default_rng([self.seed, *self.role.encode(), step, epoch])
+        return [segment for index in generator.permutation(len(groups)) for segment in groups[index]]

@@ -1,0 +1,132 @@
+"""The actor, and the frozen reference that its KL term is measured from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from greenroom.algo.advantages import PerAction
+from greenroom.algo.clock import Clock
+from greenroom.algo.losses import kl_estimate, policy_loss
+from greenroom.config.training import ActorConfig
+from greenroom.learner.learner import Learner, Lesson
+from greenroom.learner.placement import Stage
+from greenroom.learner.role import Role
+from greenroom.models.logprobs import logprobs_and_entropy, tempered
+from greenroom.models.networks import PolicyNetwork
+from greenroom.models.packing import Query, Row
+from greenroom.types import Episode, Metrics, Segment
+
+_FIGURES = ("loss", "clip_fraction", "entropy", "logprob_gap")
+
+
+class Reference(Role[PolicyNetwork]):
+    def __init__(self, network: PolicyNetwork, stage: Stage, temperature: float) -> None:
+        super().__init__("reference", network, stage)
+        self._temperature = temperature
+
+    def logprobs(self, segments: Sequence[Segment]) -> PerAction:
+        queries = [_query(each.episode, each.start, len(each.episode.actions)) for each in segments]
+
+        def of_row(row: Row) -> Tensor:
+            tokens, chunk = _next_tokens(self.network, row, queries), self.network.head_rows
+            pieces = zip(self.network.features(row).split(chunk), tokens.split(chunk), strict=True)
+            return torch.cat(
+                [
+                    tempered(self.network.head(features), self._temperature)
+                    .log_softmax(-1)
+                    .gather(1, chosen[:, None])[:, 0]
+                    for features, chosen in pieces
+                ]
+            )
+
+        return dict(zip(segments, self._read(queries, of_row), strict=True))
+
+
+@dataclass(frozen=True)
+class _Example:
+    """One episode's part in the actor's loss."""
+
+    query: Query
+    # A row per action of the query: in the clipped loss?, in the LM loss?, advantage, old and reference log-probs.
+    columns: np.ndarray
+
+
+class Actor(Learner[PolicyNetwork]):
+    def __init__(
+        self, network: PolicyNetwork, stage: Stage, clock: Clock, config: ActorConfig, temperature: float
+    ) -> None:
+        super().__init__(network, stage, clock, config)
+        self._config, self._temperature = config, temperature
+        self._kl_coef = config.kl_coef if config.kl_mode == "loss" else 0.0
+
+    def lesson(self, advantages: PerAction, reference: PerAction) -> Lesson:
+        """A segment trains on as many of its first actions as it has advantages."""
+        examples = {
+            segment: self._example(segment, each, reference.get(segment))
+            for segment, each in advantages.items()
+            if each
+        }
+        return Lesson(list(examples), partial(self._backward, examples))
+
+    def report(self, updates: Sequence[Metrics | None]) -> Metrics:
+        metrics = super().report(updates)
+        if first := next(filter(None, updates), None):  # after it, the learner is meant to differ from the sampler
+            metrics["actor/logprob_gap"] = first["logprob_gap"]
+        return metrics
+
+    def _example(self, segment: Segment, advantages: list[float], reference: list[float] | None) -> _Example:
+        episode, end = segment.episode, segment.start + len(advantages)
+        imitated = self._config.positive_lm_coef > 0 and episode.finished and episode.reward > 0
+        old = episode.logprobs[segment.start : end]
+        columns = np.zeros((end, 5), dtype=np.float32)
+        columns[segment.start :, 0], columns[:, 1] = 1, imitated
+        columns[segment.start :, 2:] = np.transpose([advantages, old, (reference or old)[: len(old)]])
+        first = 0 if imitated else segment.start
+        return _Example(_query(episode, first, end), columns[first:])
+
+    def _backward(self, examples: dict[Segment, _Example], minibatch: list[Segment], scale: float) -> Metrics:
+        chosen = [examples[segment] for segment in minibatch]
+        queries = [example.query for example in chosen]
+        trained, imitated = sum(example.columns[:, :2].sum(0, dtype=np.float64) for example in chosen)
+        shares = np.array([1 / trained, self._config.positive_lm_coef / max(imitated, 1), 1, 1, 1], dtype=np.float32)
+        totals = torch.zeros(len(_FIGURES), device=self.network.compute.device)
+        for row in self._rows(queries):
+            features = self.network.features(row)
+            tokens = _next_tokens(self.network, row, queries)
+            columns = np.concatenate([chosen[branch.index].columns for branch in row.branches]) * shares
+            # Each chunk of logits goes forward and backward before the next exists; the body goes backward once.
+            chunk = self.network.head_rows
+            leaves = [piece.requires_grad_() for piece in features.detach().split(chunk)]
+            for piece in zip(leaves, tokens.split(chunk), totals.new_tensor(columns).split(chunk), strict=True):
+                figures = self._figures(*piece)
+                (figures[0] * scale).backward()
+                totals += figures.detach()
+            features.backward(torch.cat([leaf.grad for leaf in leaves if leaf.grad is not None]))
+        return dict(zip(_FIGURES, totals.tolist(), strict=True))
+
+    def _figures(self, features: Tensor, tokens: Tensor, columns: Tensor) -> Tensor:
+        """These actions' share of the minibatch's loss, and of the rest of `_FIGURES`."""
+        share, lm_share, advantages, old, reference = columns.T
+        logprobs, entropy = logprobs_and_entropy(tempered(self.network.head(features), self._temperature), tokens)
+        loss, clipped = policy_loss(logprobs, old, advantages, self._config)
+        if self._kl_coef:
+            loss = loss + self._kl_coef * kl_estimate(logprobs, reference)
+        if self._config.entropy_coef:
+            loss = loss - self._config.entropy_coef * entropy
+        gap = (logprobs.detach() - old).abs()
+        return torch.stack(
+            [share @ loss - lm_share @ logprobs, share @ clipped.float(), share @ entropy.detach(), share @ gap]
+        )
+
+
+def _query(episode: Episode, first: int, end: int) -> Query:
+    return Query(episode.tokens, [place - 1 for place in episode.actions[first:end]])
+
+
+def _next_tokens(network: PolicyNetwork, row: Row, queries: Sequence[Query]) -> Tensor:
+    asked = (queries[branch.index] for branch in row.branches)
+    return network.compute.ids([query.tokens[place + 1] for query in asked for place in query.places])

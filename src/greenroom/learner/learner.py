@@ -1,0 +1,152 @@
+"""A role that trains: its epochs, its optimizer, and what a checkpoint needs of it."""
+
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils import get_total_norm
+
+from greenroom.algo.clock import Clock
+from greenroom.config.training import RoleConfig
+from greenroom.errors import RunError
+from greenroom.learner.placement import Stage
+from greenroom.learner.role import NetworkT, Role
+from greenroom.types import Metrics, Segment
+
+log = logging.getLogger(__name__)
+
+MAX_BAD_UPDATES = 5
+_FIRST_LOSS_SCALE = 2.0**16
+_UPDATES_PER_DOUBLING = 200
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """What a role trains on in one step."""
+
+    segments: list[Segment]
+    # Adds the gradient of a minibatch's loss, times a scale, and returns "loss" and any other figures.
+    backward: Callable[[list[Segment], float], Metrics]
+
+
+class Learner(Role[NetworkT]):
+    def __init__(self, network: NetworkT, stage: Stage, clock: Clock, config: RoleConfig) -> None:
+        super().__init__(clock.role, network, stage)
+        self.clock, self._max_grad_norm = clock, config.max_grad_norm
+        self._trained = {name: each for name, each in network.module.named_parameters() if each.requires_grad}
+        self._optimizer = torch.optim.AdamW(
+            self._trained.values(), betas=(0.9, 0.95), eps=1e-8, weight_decay=config.weight_decay, fused=True
+        )
+        self._scales_loss = network.compute.dtype == torch.float16
+        self._loss_scale = _FIRST_LOSS_SCALE if self._scales_loss else 1.0
+        self._updates_at_scale = 0
+        self._bad_updates = 0  # in a row
+
+    def tensors(self) -> Iterator[Tensor]:
+        yield from super().tensors()
+        for moments in self._optimizer.state.values():
+            yield from moments.values()
+
+    def fit(self, step: int, lesson: Lesson) -> Metrics:
+        """All of this step's epochs."""
+        updates = [each for epoch in range(self.clock.epochs) for each in self.epoch(step, epoch, lesson)]
+        return self.report(updates)
+
+    def epoch(self, step: int, epoch: int, lesson: Lesson) -> list[Metrics | None]:
+        """Each update's figures, or None where it was skipped."""
+        self.take_stage()
+        return [
+            self._update(lesson, minibatch, lr) for lr, minibatch in self.clock.updates(step, epoch, lesson.segments)
+        ]
+
+    def report(self, updates: Sequence[Metrics | None]) -> Metrics:
+        made = [figures for figures in updates if figures is not None]
+        columns = defaultdict(list)
+        for figures in made:
+            for name, figure in figures.items():
+                columns[name].append(figure)
+        metrics = {name: column[-1] if name == "lr" else fmean(column) for name, column in columns.items()}
+        metrics |= {"updates": len(made), "skipped": len(updates) - len(made)}
+        return {f"{self.name}/{name}": figure for name, figure in metrics.items()}
+
+    def save(self, folder: Path) -> None:
+        self.network.save(folder)
+
+    def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        tensors = {
+            f"{name}.{moment}": tensor
+            for name, parameter in self._trained.items()
+            for moment, tensor in self._optimizer.state.get(parameter, {}).items()
+        }
+        scale = (
+            {"loss_scale": self._loss_scale, "updates_at_scale": self._updates_at_scale} if self._scales_loss else {}
+        )
+        return tensors, {"bad_updates": self._bad_updates, **scale}
+
+    def restore(self, tensors: dict[str, Tensor], numbers: dict[str, Any]) -> None:
+        for key, tensor in tensors.items():
+            name, _, moment = key.rpartition(".")
+            if name not in self._trained:
+                raise RunError(
+                    f"The checkpoint has optimizer state for the {self.name}'s {name}, which this model lacks. "
+                    "Resume with the version of transformers that saved it."
+                )
+            parameter = self._trained[name]
+            self._optimizer.state[parameter][moment] = tensor.to(parameter.device, copy=True)
+        self._bad_updates = numbers["bad_updates"]
+        if self._scales_loss and "loss_scale" in numbers:
+            self._loss_scale, self._updates_at_scale = numbers["loss_scale"], numbers["updates_at_scale"]
+
+    def _update(self, lesson: Lesson, minibatch: list[Segment], lr: float) -> Metrics | None:
+        try:
+            figures = self._gradient(lesson, minibatch)
+            # A step's data is dear, so an fp16 overflow is tried again at a lower scale instead of being dropped.
+            while math.isfinite(figures["loss"]) and not math.isfinite(figures["grad_norm"]) and self._loss_scale > 1:
+                self._loss_scale, self._updates_at_scale = self._loss_scale / 2, 0
+                figures = self._gradient(lesson, minibatch)
+            if not math.isfinite(figures["loss"] + figures["grad_norm"]):
+                self._count_bad_update()
+                return None
+            self._descend(lr, figures["grad_norm"])
+            return {**figures, "lr": lr}
+        finally:
+            self._optimizer.zero_grad()  # frees them, which leaves room for the next role
+
+    def _gradient(self, lesson: Lesson, minibatch: list[Segment]) -> Metrics:
+        def from_scratch() -> Metrics:
+            self._optimizer.zero_grad()
+            return lesson.backward(minibatch, self._loss_scale)
+
+        figures = self._within_memory(from_scratch)
+        return {**figures, "grad_norm": get_total_norm(self._gradients()).item() / self._loss_scale}
+
+    def _gradients(self) -> list[Tensor]:
+        return [parameter.grad for parameter in self._trained.values() if parameter.grad is not None]
+
+    def _descend(self, lr: float, norm: float) -> None:
+        clip = 1.0 if self._max_grad_norm is None else min(self._max_grad_norm / (norm + 1e-6), 1.0)
+        if (factor := clip / self._loss_scale) != 1:
+            for gradient in self._gradients():
+                gradient.mul_(factor)
+        self._optimizer.param_groups[0]["lr"] = lr
+        self._optimizer.step()
+        self._bad_updates = 0
+        self._updates_at_scale += 1
+        if self._scales_loss and self._updates_at_scale == _UPDATES_PER_DOUBLING:
+            self._loss_scale, self._updates_at_scale = self._loss_scale * 2, 0
+
+    def _count_bad_update(self) -> None:
+        self._bad_updates += 1
+        if self._bad_updates >= MAX_BAD_UPDATES:
+            raise RunError(
+                f"The {self.name}'s loss or gradient was not finite in {MAX_BAD_UPDATES} updates in a row. Look for "
+                f"huge rewards, lower {self.name}.lr or set dtype=fp32, then run again to go on from the last checkpoint."
+            )
+        log.warning("The %s's loss or gradient is not finite, so this update is skipped.", self.name)

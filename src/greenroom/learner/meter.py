@@ -1,0 +1,66 @@
+"""Gathers one step's metrics, and measures its time, its memory and its moves."""
+
+import math
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import psutil
+import torch
+
+from greenroom.learner.placement import Stage
+from greenroom.types import Metrics
+
+GIB = 2**30
+_COUNTS = ("actor/updates", "critic/updates", "actor/skipped", "critic/skipped")
+
+
+class Meter:
+    def __init__(self, stage: Stage) -> None:
+        self._stage, self._device = stage, stage.device
+        self._metrics: Metrics = {}
+        self._started = 0.0
+
+    def start(self, step: int) -> None:
+        self._metrics = {"step": step, **dict.fromkeys(_COUNTS, 0)}
+        self._stage.moves.clear()
+        if self._device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self._device)
+        self._started = self._now()
+
+    def add(self, metrics: Metrics) -> None:
+        self._metrics |= metrics
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        started = self._now()
+        yield
+        self._metrics[f"time/{phase}"] = self._now() - started
+
+    def finish(self) -> Metrics:
+        self.add({"time/step": self._now() - self._started, **self._memory()})
+        self.add(dict(Counter(f"offload/{role}_{direction}" for role, direction in self._stage.moves)))
+        return {name: figure for name, figure in self._metrics.items() if math.isfinite(figure)}
+
+    def _now(self) -> float:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        return time.perf_counter()
+
+    def _memory(self) -> Metrics:
+        if self._device.type != "cuda":
+            return {"memory/peak_gib": _peak_resident_bytes() / GIB}
+        return {
+            "memory/peak_gib": torch.cuda.max_memory_allocated(self._device) / GIB,
+            "memory/reserved_gib": torch.cuda.max_memory_reserved(self._device) / GIB,
+        }
+
+
+def _peak_resident_bytes() -> int:
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

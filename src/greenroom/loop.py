@@ -1,0 +1,96 @@
+"""The one loop. Plain PPO is this with no window, and the baselines are this with no critic."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from greenroom.algo.advantages import PerAction, extended_gae, group_baseline, trained_advantages
+from greenroom.algo.losses import kl_estimate
+from greenroom.config import Config
+from greenroom.errors import InputError
+from greenroom.learner.actor import Actor, Reference
+from greenroom.learner.critic import Critic
+from greenroom.learner.learner import Learner
+from greenroom.learner.meter import Meter
+from greenroom.rollout.evaluation import Evaluation
+from greenroom.rollout.pool import Pool
+from greenroom.types import Episode, Metrics, Segment
+
+
+@dataclass(frozen=True)
+class StepReport:
+    metrics: Metrics
+    ended: list[Episode]
+
+
+@dataclass(frozen=True)
+class Loop:
+    config: Config
+    pool: Pool
+    actor: Actor
+    critic: Critic | None
+    reference: Reference | None
+    evaluation: Evaluation | None
+    meter: Meter
+    interruptible: Callable[[], AbstractContextManager[object]]
+    close: Callable[[], None]
+
+    def step(self, step: int) -> StepReport:
+        actor_trains = step in self.actor.clock.steps  # it sits out the critic's warm-up
+        self.meter.start(step)
+        with self.meter.timing("rollout"), self.interruptible():
+            window = self.pool.advance(step)
+        with self.meter.timing("reference"):
+            reference = self._reference_logprobs(window.segments, actor_trains)
+        with self.meter.timing("critic"):
+            advantages = self._estimate_and_fit_critic(step, window.segments)
+        with self.meter.timing("actor"):
+            self.actor.take_stage()  # to train now, and to sample next
+            if actor_trains:
+                lesson = self.actor.lesson(trained_advantages(advantages, self.config.advantage), reference)
+                self.meter.add(self.actor.fit(step, lesson))
+        self.meter.add(window.metrics)
+        return StepReport(self.meter.finish(), window.ended)
+
+    def evaluate(self) -> Metrics:
+        if self.evaluation is None:
+            raise InputError("There is nothing to evaluate on. Set data.eval.")
+        return self.evaluation.run()
+
+    @property
+    def roles(self) -> dict[str, Learner[Any]]:
+        return {role.name: role for role in (self.actor, self.critic) if role is not None}
+
+    def _reference_logprobs(self, segments: list[Segment], actor_trains: bool) -> PerAction:
+        """With `kl_mode: reward`, also charges each new action for its distance from the reference."""
+        charged = self.config.actor.kl_mode == "reward"
+        if self.reference is None or not segments or not (charged or actor_trains):
+            return {}
+        reference = self.reference.logprobs(segments)
+        divergences = []
+        for segment, theirs in reference.items():
+            sampled, frozen = torch.tensor([segment.episode.logprobs[segment.start :], theirs], dtype=torch.float64)
+            divergences.append(kl_estimate(sampled, frozen))
+            if charged:
+                segment.episode.penalties[segment.start :] = (-self.config.actor.kl_coef * (sampled - frozen)).tolist()
+        self.meter.add({"actor/kl_ref": torch.cat(divergences).mean().item()})
+        return reference
+
+    def _estimate_and_fit_critic(self, step: int, segments: list[Segment]) -> PerAction:
+        """Advantages come from the critic as it stood before this step's updates."""
+        config = self.config.advantage
+        if self.critic is None:
+            values, advantages = PerAction(), group_baseline(segments, config.estimator)
+        else:
+            values, metrics = self.critic.appraise_and_fit(step, segments)
+            advantages = {
+                each: extended_gae(each, values[each], config, self.config.rollout.window) for each in segments
+            }
+            self.meter.add(metrics)
+        for segment in segments:
+            segment.episode.values += values.get(segment, [])[: len(segment)]
+            segment.episode.advantages += advantages[segment]
+        return advantages

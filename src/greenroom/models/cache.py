@@ -1,0 +1,88 @@
+"""Keys and values for decoding: a slot per live sequence, with the live ones always first."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from greenroom.models.attention import Layer, additive, attend
+from greenroom.models.packing import Row
+from greenroom.models.tiles import PackedLayout
+
+
+class Cache:
+    def __init__(self, slots: int, capacity: int, device: torch.device) -> None:
+        self._slots, self._capacity, self.device = slots, capacity, device
+        self._layers: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+        self.lengths = np.zeros(0, dtype=np.int64)  # of the live sequences
+
+    @property
+    def nbytes(self) -> int:
+        return sum(store.nbytes for stores in self._layers.values() for store in stores)
+
+    def stores(self, layer: Layer, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """A layer's keys and values, made on first sight, since only the layer knows their shape."""
+        if layer.module not in self._layers:
+            # Zeros, because a mask doesn't hide the NaN that unwritten memory may hold.
+            keys, values = (
+                each.new_zeros(self._slots, each.shape[1], self._capacity, each.shape[3]) for each in (key, value)
+            )
+            self._layers[layer.module] = keys, values
+        return self._layers[layer.module]
+
+    def keep(self, slots: Sequence[int]) -> None:
+        """Go on with only these sequences, in this order. Those that stay where they are cost nothing."""
+        if moves := [(to, source) for to, source in enumerate(slots) if to != source]:
+            to, source = torch.tensor(moves, device=self.device).T
+            used = max(self.lengths[source] for _, source in moves)
+            for stores in self._layers.values():
+                for store in stores:
+                    store[to, :, :used] = store[source, :, :used]
+        self.lengths = self.lengths[list(slots)]
+
+
+class Prefill:
+    """A packed row whose keys and values are also copied to each sequence's slot."""
+
+    def __init__(self, cache: Cache, row: Row, first_slot: int) -> None:
+        self._cache, self._packed = cache, PackedLayout(row, cache.device)
+        copies = [
+            (np.full_like(branch.path, first_slot + branch.index), np.arange(len(branch.path)), branch.path)
+            for branch in row.branches
+        ]
+        self._slots, self._positions, self._sources = torch.as_tensor(np.hstack(copies), device=cache.device)
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        for store, states in zip(self._cache.stores(layer, key, value), (key, value), strict=True):
+            store[self._slots, :, self._positions] = states[0].transpose(0, 1)[self._sources]
+        return self._packed.attend(layer, query, key, value)
+
+
+class DecodeStep:
+    """One more token for every live sequence."""
+
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self.positions = torch.tensor(cache.lengths, device=cache.device)
+        self._slots = torch.arange(len(cache.lengths), device=cache.device)
+        self._shortest, self._longest = int(cache.lengths.min()), int(cache.lengths.max())
+        self._views: dict[int | None, tuple[slice, Tensor]] = {}
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        keys, values = self._cache.stores(layer, key, value)
+        keys[self._slots, :, self.positions] = key[:, :, 0]
+        values[self._slots, :, self.positions] = value[:, :, 0]
+        if layer.window not in self._views:
+            self._views[layer.window] = self._view(layer.window, query.dtype)
+        seen, mask = self._views[layer.window]
+        live, heads, _, width = query.shape
+        # Heads that share keys go in as a run of queries, so that the cache is read once for all of them.
+        grouped = query.reshape(live, key.shape[1], -1, width)
+        return attend(layer, grouped, keys[:live, :, seen], values[:live, :, seen], mask).reshape(live, heads, 1, -1)
+
+    def _view(self, window: int | None, dtype: torch.dtype) -> tuple[slice, Tensor]:
+        reach = window or self._longest + 1
+        seen = slice(max(self._shortest - reach + 1, 0), self._longest + 1)
+        distance = self.positions[:, None] - torch.arange(seen.start, seen.stop, device=self.positions.device)
+        return seen, additive((distance >= 0) & (distance < reach), dtype)[:, None, None]

@@ -1,0 +1,136 @@
+"""A policy or a critic, as the learner and the engine use it: a body that reads rows, and a head on its output."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from greenroom.models import attention, kernels
+from greenroom.models.critic import ValueModel
+from greenroom.models.loading import quiet_transformers
+from greenroom.models.lora import Adapter
+from greenroom.models.packing import Row
+from greenroom.models.tiles import PackedLayout
+
+_HEAD_LOGITS = 2**24
+_FEWEST_HEAD_ROWS = 256  # with fewer, the time goes on reading and writing the projection's weight and gradient
+
+
+def head_rows(vocabulary: int) -> int:
+    """How many tokens' logits exist at a time."""
+    return max(_HEAD_LOGITS // vocabulary, _FEWEST_HEAD_ROWS)
+
+
+@dataclass(frozen=True)
+class Compute:
+    device: torch.device
+    dtype: torch.dtype
+    onednn: bool
+    row_tokens: int
+
+    def autocast(self) -> AbstractContextManager[object]:
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
+
+    def ids(self, numbers: object) -> Tensor:
+        return torch.as_tensor(numbers, dtype=torch.long, device=self.device)
+
+
+class Network:
+    def __init__(self, module: PreTrainedModel | ValueModel, backbone: PreTrainedModel, compute: Compute) -> None:
+        self.module, self.backbone, self.compute = module, backbone, compute
+        self.adapter: Adapter | None = None
+        # transformers' fused attention ignores soft-capping, so only its eager one is right for such models.
+        capped = getattr(backbone.config.get_text_config(), "attn_logit_softcapping", None) is not None
+        self._stock_attention = "eager" if capped else backbone.config._attn_implementation
+        self._layers = [each for each in backbone.modules() if isinstance(each, GradientCheckpointingLayer)]
+        self.use_tuned_path(False)
+        if compute.onednn:
+            for layer in kernels.linear_layers(backbone):
+                layer.forward = partial(kernels.onednn_forward, layer)
+
+    def use_tuned_path(self, tuned: bool) -> None:
+        self.tuned = tuned
+        with quiet_transformers():
+            self.backbone.set_attn_implementation(attention.NAME if tuned else self._stock_attention)
+
+    def features(self, row: Row, layout: attention.Layout | None = None) -> Tensor:
+        """The head's input at each place that the row wants."""
+        ids = self.compute.ids
+        recomputed = self._layers if torch.is_grad_enabled() and len(row) > self.compute.row_tokens else []
+        forwards = {layer: partial(checkpoint, layer.forward, use_reentrant=False) for layer in recomputed}
+        with self.compute.autocast(), kernels.replaced_forwards(forwards):
+            if not self.tuned:
+                tokens = ids(row.tokens)
+                return torch.cat([self._stock(tokens[None, each.path])[0, each.wanted] for each in row.branches])
+            layout = layout or PackedLayout(row, self.compute.device)
+            hidden = attention.hidden_states(self.backbone, ids([row.tokens]), ids([row.positions]), layout)
+            return hidden[0].index_select(0, ids(row.wanted))
+
+    def head(self, features: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _stock(self, tokens: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def save(self, folder: Path) -> None:
+        if self.adapter is not None:
+            self.adapter.save(folder)
+            return
+        with quiet_transformers():
+            self.module.save_pretrained(folder)
+
+
+class ValueNetwork(Network):
+    def __init__(self, model: ValueModel, compute: Compute) -> None:
+        super().__init__(model, model.backbone, compute)
+
+    def head(self, features: Tensor) -> Tensor:
+        # In fp32 at any compute type: an advantage is a small difference between two values.
+        return self.module.head(features.float())[:, 0]
+
+    def _stock(self, tokens: Tensor) -> Tensor:
+        return self.backbone(input_ids=tokens, use_cache=False).last_hidden_state
+
+
+class PolicyNetwork(Network):
+    """On the stock path nothing is assumed about the model's insides, so its features are the logits themselves."""
+
+    def __init__(self, model: PreTrainedModel, compute: Compute) -> None:
+        super().__init__(model, model.base_model, compute)
+        config = model.config.get_text_config()
+        self.head_rows: int = head_rows(config.vocab_size)
+        self._softcap = getattr(config, "final_logit_softcapping", None)
+        self._scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+
+    def head(self, features: Tensor) -> Tensor:
+        """fp32 logits, up to a constant per row."""
+        if not self.tuned:
+            return features.float()
+        with self.compute.autocast():
+            return self._finish(kernels.linear(features, *self._projection(), self.compute.onednn))
+
+    def frozen_head(self) -> kernels.Linear:
+        """`head`, for as long as the weights don't change."""
+        with torch.no_grad():
+            project = kernels.frozen_linear(*self._projection(), self.compute.dtype, self.compute.onednn)
+        return lambda features: self._finish(project(features.to(self.compute.dtype)))
+
+    def _projection(self) -> tuple[Tensor, Tensor | None]:
+        layer: nn.Linear = self.module.get_output_embeddings()
+        if self.compute.dtype == torch.float32 or self._softcap is not None:
+            return layer.weight, layer.bias
+        # GPT-2's logits lie near -100, where bf16 moves in steps of 0.5. Softmax ignores a shift, so centre them.
+        return layer.weight - layer.weight.detach().mean(0), layer.bias
+
+    def _finish(self, logits: Tensor) -> Tensor:
+        logits = logits.float() if self._scale == 1 else logits.float() * self._scale
+        return logits if self._softcap is None else torch.tanh(logits / self._softcap) * self._softcap
+
+    def _stock(self, tokens: Tensor) -> Tensor:
+        return self.module(input_ids=tokens, use_cache=False).logits

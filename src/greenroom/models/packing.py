@@ -1,0 +1,76 @@
+"""Sequences laid out in one row with no padding, each shared prefix once.
+
+Sorted, a sequence shares its longest prefix with the one before it. So it adds only the rest of its tokens to the
+row, and the row is a prefix tree in depth-first order.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Query:
+    """A sequence, and the places in it, in rising order, whose outputs are wanted."""
+
+    tokens: Sequence[int]
+    places: Sequence[int]
+
+
+@dataclass(frozen=True)
+class Branch:
+    """One query's part of a row."""
+
+    index: int  # among the queries that were packed
+    path: np.ndarray  # where in the row each of its tokens is
+    shared: int  # how many of them an earlier branch put there
+    wanted: np.ndarray  # its query's places
+
+    @property
+    def own(self) -> int:
+        return len(self.path) - self.shared
+
+
+@dataclass
+class Row:
+    tokens: list[int] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    branches: list[Branch] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def wanted(self) -> np.ndarray:
+        """Where in the row the wanted outputs are, branch after branch."""
+        return np.concatenate([branch.path[branch.wanted] for branch in self.branches])
+
+    def add(self, index: int, tokens: list[int], shared: int, wanted: Sequence[int]) -> None:
+        path = np.arange(len(self) - shared, len(self) + len(tokens) - shared)
+        if shared:
+            path[:shared] = self.branches[-1].path[:shared]
+        self.branches.append(Branch(index, path, shared, np.asarray(wanted)))
+        self.tokens += tokens[shared:]
+        self.positions += range(shared, len(tokens))
+
+
+def pack(queries: Sequence[Query], budget: int) -> Iterator[Row]:
+    """Rows of at most `budget` tokens. A sequence that is longer than that has a row to itself."""
+    needed = [list(query.tokens[: query.places[-1] + 1]) for query in queries]
+    row, previous = Row(), list[int]()
+    for index in sorted(range(len(queries)), key=needed.__getitem__):
+        tokens = needed[index]
+        shared = _common_length(previous, tokens)
+        if row.branches and shared < len(tokens) and len(row) + len(tokens) - shared > budget:
+            yield row
+            row, shared = Row(), 0
+        row.add(index, tokens, shared, queries[index].places)
+        previous = tokens
+    if row.branches:
+        yield row
+
+
+def _common_length(first: list[int], second: list[int]) -> int:
+    differences = (place for place, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return next(differences, min(len(first), len(second)))

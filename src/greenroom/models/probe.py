@@ -1,0 +1,98 @@
+"""The start-up check that decides between the tuned path and the stock one. Slow and right beats fast and wrong."""
+
+import logging
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from greenroom.models.attention import Layer
+from greenroom.models.decoders import decoding
+from greenroom.models.networks import Network, PolicyNetwork
+from greenroom.models.packing import Query, Row, pack
+from greenroom.models.tiles import PackedLayout
+
+log = logging.getLogger(__name__)
+
+_TOLERANCE = 1e-3  # of the outputs' spread. fp32 rounding comes to about 1e-5
+_RECURRENT_KEYS = ("conv_kernel", "mamba_d_conv", "state_size", "lru_width")
+
+
+def choose_path(name: str, network: Network) -> None:
+    reason = unprobeable(network.backbone.config) or _disagreement(network)
+    network.use_tuned_path(reason is None)
+    if reason is not None:
+        log.warning("The %s runs on transformers' stock forward pass, which is slower: %s.", name, reason)
+
+
+def unprobeable(config: PreTrainedConfig) -> str | None:
+    """What the tuned path doesn't handle, and a short probe might not see."""
+    config = config.get_text_config()
+    if others := set(getattr(config, "layer_types", None) or []) - {"full_attention", "sliding_attention"}:
+        return f"it has {' and '.join(sorted(others))} layers"
+    if any(getattr(config, key, None) for key in _RECURRENT_KEYS):
+        return "it has recurrent layers"
+    if getattr(config, "index_topk", None):
+        return "its attention is sparse"
+    rope = getattr(config, "rope_parameters", None) or {}
+    kinds = {each.get("rope_type") for each in (rope, *rope.values()) if isinstance(each, dict)}
+    return "its RoPE changes with length" if kinds & {"dynamic", "longrope"} else None
+
+
+class _Witness(PackedLayout):
+    """Notes whether any layer asks for a sliding window: some families apply theirs only through a mask."""
+
+    slides = False
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        self.slides |= layer.window is not None
+        return super().attend(layer, query, key, value)
+
+
+@torch.no_grad()
+def _disagreement(network: Network) -> str | None:
+    config = network.backbone.config.get_text_config()
+    tokens = np.random.default_rng(0).integers(config.vocab_size, size=13).tolist()
+    sequences = [tokens[:7], tokens[:3] + tokens[7:9], tokens[9:]]
+    row = next(pack([Query(each, [len(each) - 2, len(each) - 1]) for each in sequences], len(tokens)))
+    compute = network.compute
+    network.compute = replace(compute, dtype=torch.float32)  # half precision's rounding would hide a real difference
+    try:
+        network.use_tuned_path(False)
+        expected = _outputs(network, network.features(row))
+        network.use_tuned_path(True)
+        witness = _Witness(row, compute.device)
+        try:
+            if not _close(_outputs(network, network.features(row, witness)), expected):
+                return "packed rows give other results"
+            if isinstance(network, PolicyNetwork) and not _close(_decode(network, row), expected):
+                return "cached decoding gives other results"
+        except Exception as error:  # a family that we have never met can fail in any way
+            return f"the tuned path raised {error!r}"
+    finally:
+        network.compute = compute
+    return "it applies its sliding window through a mask" if _slides(config) and not witness.slides else None
+
+
+def _outputs(network: Network, features: Tensor) -> Tensor:
+    # A fresh value head says 0 whatever it is given, so a critic is judged by its features.
+    return network.head(features).log_softmax(-1) if isinstance(network, PolicyNetwork) else features
+
+
+def _decode(policy: PolicyNetwork, row: Row) -> Tensor:
+    sequences = [[row.tokens[place] for place in branch.path] for branch in row.branches]
+    with decoding(policy, len(sequences), len(row)) as decoder:
+        logits = decoder.admit([each[:-1] for each in sequences]), decoder.extend([each[-1] for each in sequences])
+    return torch.stack(logits, dim=1).flatten(0, 1).log_softmax(-1)
+
+
+def _close(found: Tensor, expected: Tensor) -> bool:
+    return bool((found - expected).abs().max() <= _TOLERANCE * expected.std())
+
+
+def _slides(config: PreTrainedConfig) -> bool:
+    if layer_types := getattr(config, "layer_types", None):
+        return "sliding_attention" in layer_types
+    return bool(getattr(config, "sliding_window", None)) and getattr(config, "use_sliding_window", True)

@@ -1,0 +1,108 @@
+"""How much memory a run needs, from its models' shapes alone, and the budgets that follow from what there is."""
+
+import copy
+from dataclasses import dataclass
+
+import torch
+from transformers import AutoModelForCausalLM, PreTrainedConfig
+
+from greenroom.config import Config
+from greenroom.config.training import RoleConfig
+from greenroom.models.kernels import linear_layers
+from greenroom.models.loading import quiet_transformers
+from greenroom.models.networks import head_rows
+
+GIB = 2**30
+
+_FP32 = 4
+_RUNTIME_BYTES = GIB // 2  # Python and its libraries, or CUDA's context
+_KEPT_PER_WIDTH = 1.2  # numbers kept for the backward pass, per input and output of a linear layer
+_LOGIT_COPIES = 3
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    parameters: int
+    widths: int  # the inputs and outputs of the body's linear layers that one token meets
+    layers: int
+    hidden: int
+    cached: int  # keys and values per token
+    vocabulary: int
+
+    @classmethod
+    def of(cls, config: PreTrainedConfig) -> "ModelSize":
+        with torch.device("meta"), quiet_transformers():
+            model = AutoModelForCausalLM.from_config(copy.deepcopy(config))
+        text = model.config.get_text_config()
+        experts = [each for each in model.base_model.parameters() if each.ndim == 3]
+        widths = sum(sum(layer.weight.shape) for layer in linear_layers(model.base_model))
+        widths += (getattr(text, "num_experts_per_tok", None) or 0) * sum(sum(each.shape[1:]) for each in experts)
+        layers, hidden = getattr(text, "num_hidden_layers", 1), text.hidden_size
+        heads = getattr(text, "num_attention_heads", None) or 1
+        key_width = getattr(text, "head_dim", None) or hidden // heads
+        value_width = getattr(text, "v_head_dim", None) or key_width
+        key_width = getattr(text, "qk_head_dim", None) or key_width  # latent attention's keys are wider
+        cached = layers * (getattr(text, "num_key_value_heads", None) or heads) * (key_width + value_width)
+        return cls(sum(each.numel() for each in model.parameters()), widths, layers, hidden, cached, text.vocab_size)
+
+    def trained(self, role: RoleConfig) -> int:
+        return self.parameters if role.lora is None else role.lora.rank * self.widths
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """A run's sizes, whatever its budgets turn out to be."""
+
+    config: Config
+    actor: ModelSize
+    critic: ModelSize | None
+    device: torch.device
+    number_bytes: int  # in the compute type
+    longest_prompt: int
+    longest_sequence: int
+    reward_bytes: int
+
+    def micro_batch_tokens(self, memory: int) -> int:
+        """A CPU gains nothing from products of more than about a thousand rows; a GPU does."""
+        share, most = (1 / 16, 2048) if self.device.type == "cpu" else (1 / 6, 16384)
+        token_bytes = max(size.widths for size in (self.actor, self.critic) if size) * _KEPT_PER_WIDTH * _FP32
+        return min(max(round(memory * share / token_bytes / 256), 1) * 256, most)
+
+    def cache_gib(self, memory: int) -> float:
+        return max(round(memory / GIB / (8 if self.device.type == "cpu" else 4)), 0.5)
+
+    def cache_tokens(self, cache_gib: float) -> int:
+        return int(cache_gib * GIB / (self.actor.cached * self.number_bytes))
+
+    def peak_bytes(self, row_tokens: int, cache_gib: float, offload: bool) -> int:
+        """On the device, at the worst moment of a step in which every response runs to its limit."""
+        config, rollout = self.config, self.config.rollout
+        cached = min(rollout.prompts * rollout.samples * self.longest_sequence, self.cache_tokens(cache_gib))
+        sampling = (self.actor.parameters + cached * self.actor.cached) * self.number_bytes
+        logits = _LOGIT_COPIES * _FP32 * self.actor.vocabulary * min(head_rows(self.actor.vocabulary), row_tokens)
+        held = [self._held(self.actor, config.actor)]
+        working = [max(sampling, self._training(self.actor, config.actor, row_tokens) + logits)]
+        if self.critic:
+            shares_base = config.actor.lora and config.critic.lora and config.critic.model == config.model
+            shared = self.critic.parameters * _FP32 if shares_base and not offload else 0
+            held.append(self._held(self.critic, config.critic) - shared)
+            working.append(self._training(self.critic, config.critic, row_tokens))
+        if offload and self.device.type != "cpu":
+            return _RUNTIME_BYTES + self.reward_bytes + max(map(sum, zip(held, working, strict=True)))
+        reference = self.actor.parameters * _FP32 if config.actor.kl_coef and not config.actor.lora else 0
+        return _RUNTIME_BYTES + self.reward_bytes + reference + sum(held) + max(working)
+
+    def _held(self, size: ModelSize, role: RoleConfig) -> int:
+        """Weights, and AdamW's two moments."""
+        return _FP32 * (size.parameters + (3 if role.lora else 2) * size.trained(role))
+
+    def _training(self, size: ModelSize, role: RoleConfig, row_tokens: int) -> int:
+        rollout = self.config.rollout
+        response = self.longest_sequence - self.longest_prompt
+        tokens = min(row_tokens, rollout.prompts * (self.longest_prompt + rollout.samples * response))
+        kept = tokens * size.widths * _KEPT_PER_WIDTH * (self.number_bytes + _FP32) / 2  # norms stay in fp32
+        if self.longest_sequence > row_tokens:  # checkpointed: each layer's input, and one layer's insides
+            per_token = size.layers * size.hidden + 2 * size.widths * _KEPT_PER_WIDTH / size.layers
+            kept = max(kept, self.longest_sequence * per_token * _FP32)
+        cast_weights = size.parameters * self.number_bytes if self.number_bytes < _FP32 else 0
+        return int(size.trained(role) * _FP32 + cast_weights + kept)

@@ -1,0 +1,100 @@
+"""A plan, and how it is told to the user."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from greenroom.algo.clock import Clock
+from greenroom.config import Config
+from greenroom.data import Prompts
+from greenroom.models.critic import CriticSource
+from greenroom.models.networks import Compute
+from greenroom.rewards.setup import Rewards
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config  # with every `auto` and "follows" settled
+    weights: Path | None  # the checkpoint to resume from
+    tokenizer: PreTrainedTokenizerBase
+    context: int | None
+    prompts: Prompts
+    eval_prompts: Prompts | None
+    rewards: Rewards
+    critic: CriticSource | None
+    clocks: dict[str, Clock]
+    compute: Compute
+    cache_tokens: int
+    memory_gib: float
+    total_memory_gib: float
+
+    def summary(self) -> list[str]:
+        config, rollout = self.config, self.config.rollout
+        window = "no window" if rollout.window is None else f"window {rollout.window}"
+        lines = {
+            "model": f"{config.model} on {config.device}, in {config.dtype}",
+            "data": self.prompts.describe(),
+            "eval": self.eval_prompts.describe() if self.eval_prompts else None,
+            "reward": self.rewards.describe(),
+            "episodes": f"{rollout.prompts * rollout.samples} a step ({rollout.prompts} prompts x {rollout.samples} "
+            f"samples), up to {rollout.max_new_tokens} tokens, {window}",
+            **{role: _describe(clock) for role, clock in self.clocks.items()},
+            "value head": self._head() or f"none: {config.advantage.estimator} needs no critic",
+            "memory": f"about {self.memory_gib:.1f} GiB of {self.total_memory_gib:.1f}"
+            + (", with offload" if config.offload else ""),
+        }
+        return [f"{label:<11}{line}" for label, line in lines.items() if line]
+
+    def as_json(self) -> dict[str, Any]:
+        config = self.config
+        roles: dict[str, Any] = {"critic": {"updates": 0, "head": None, "head_reason": None}}
+        roles |= {role: _clock_json(clock) for role, clock in self.clocks.items()}
+        if self.critic:
+            roles["critic"]["warmup_steps"] = config.critic.warmup_steps
+            roles["critic"] |= {"head": self._head_state(), "head_reason": self.critic.head_reason}
+        return {
+            "steps": config.steps,
+            "episodes_per_step": config.rollout.prompts * config.rollout.samples,
+            **roles,
+            "data": {
+                "rows": len(self.prompts),
+                "prompt_column": self.prompts.prompt_column,
+                "answer_column": self.prompts.answer_column,
+            },
+            "reward": self.rewards.describe(),
+            "device": config.device,
+            "dtype": config.dtype,
+            "offload": config.offload,
+            "memory_gib": round(self.memory_gib, 2),
+            "total_memory_gib": round(self.total_memory_gib, 2),
+        }
+
+    def _head_state(self) -> str:
+        return "kept" if self.critic and self.critic.head_kept else "fresh"
+
+    def _head(self) -> str | None:
+        return f"{self._head_state()}: {self.critic.head_reason}" if self.critic else None
+
+
+def _describe(clock: Clock) -> str:
+    if not clock.steps:
+        return "no updates: every step is critic warm-up"
+    rise = f" after rising for {clock.warmup_updates} updates" if clock.warmup_updates else ""
+    return (
+        f"{clock.budget} updates in steps {clock.steps[0]} to {clock.steps[-1]} "
+        f"(epochs {clock.epochs} x minibatches {clock.minibatches} a step), lr {clock.lr:g}, {clock.schedule}{rise}"
+    )
+
+
+def _clock_json(clock: Clock) -> dict[str, Any]:
+    return {
+        "updates": clock.budget,
+        "updates_per_step": clock.epochs * clock.minibatches,
+        "epochs": clock.epochs,
+        "minibatches": clock.minibatches,
+        "lr": clock.lr,
+        "schedule": clock.schedule,
+        "lr_warmup_updates": clock.warmup_updates,
+    }

@@ -1,0 +1,148 @@
+"""From a config to a plan: open the data and the rewards, inspect the models, and settle every `auto`."""
+
+import logging
+import math
+from pathlib import Path
+from typing import Any
+
+from greenroom.algo.clock import Clock
+from greenroom.config import Config
+from greenroom.config.training import ActorConfig, ComputeConfig, CriticConfig
+from greenroom.data import open_prompts
+from greenroom.errors import InputError
+from greenroom.models.critic import CriticSource, inspect_critic
+from greenroom.models.loading import context_length, load_policy_config, load_tokenizer
+from greenroom.models.networks import Compute
+from greenroom.plan import hardware
+from greenroom.plan.memory import GIB, Footprint, ModelSize
+from greenroom.plan.plan import Plan
+from greenroom.rewards.setup import find_rewards
+
+log = logging.getLogger(__name__)
+
+_SAMPLED_TASKS = 64
+_SAFE_SHARE = 0.9  # of a device's memory; the rest goes to fragmentation
+
+
+def make_plan(config: Config, reward: Any = None, data: Any = None, weights: Path | None = None) -> Plan:
+    """`reward` and `data` are the Python API's; `weights` is a checkpoint whose roles replace the config's models."""
+    source = config.data.train if data is None else data
+    if source is None:
+        raise InputError("There are no prompts to train on. Set data.train to a file, a folder or a hub id.")
+    device = hardware.choose_device(config.device)
+    dtype = hardware.choose_dtype(config.dtype, device)
+    policy, tokenizer = load_policy_config(config.model), load_tokenizer(config.model)
+    critic = _inspect_critic(config, weights) if config.has_critic else None
+    shapes = [policy, critic.config] if critic else [policy]
+    context = min(filter(None, map(context_length, shapes)), default=None)
+
+    prompts = open_prompts(source, config.data, tokenizer, context)
+    held_out = None if config.data.eval is None else open_prompts(config.data.eval, config.data, tokenizer, context)
+    if held_out is None and config.eval.every is not None:
+        raise InputError("eval.every is set, but there is nothing to evaluate on. Set data.eval.")
+    tasks = prompts.sample(_SAMPLED_TASKS)
+    if not tasks:
+        raise InputError(f"Every prompt is empty or too long, as in {prompts.why_left_out(0)}.")
+    rewards = find_rewards(
+        config.reward,
+        reward,
+        columns=prompts.columns,
+        has_answer=prompts.answer_column is not None,
+        sample=tasks,
+        max_new_tokens=config.rollout.max_new_tokens,
+    )
+
+    config = config.model_copy(update={"device": str(device), "dtype": dtype, "critic": _settle_critic(config, critic)})
+    longest_prompt = max(len(task.ids) for task in tasks)
+    footprint = Footprint(
+        config,
+        actor=ModelSize.of(policy),
+        critic=ModelSize.of(critic.config) if critic else None,
+        device=device,
+        number_bytes=hardware.DTYPES[dtype].itemsize,
+        longest_prompt=longest_prompt,
+        longest_sequence=min(longest_prompt + config.rollout.max_new_tokens, context or 2**63),
+        reward_bytes=rewards.model_bytes,
+    )
+    return Plan(
+        weights=weights,
+        tokenizer=tokenizer,
+        context=context,
+        prompts=prompts,
+        eval_prompts=held_out,
+        rewards=rewards,
+        critic=critic,
+        clocks=_clocks(config),
+        **_fit_to_machine(config, footprint),
+    )
+
+
+def _inspect_critic(config: Config, weights: Path | None) -> CriticSource:
+    if weights is not None and config.critic.lora is None:  # an adapter's checkpoint leaves out its base
+        return inspect_critic(str(weights / "critic"), config.model, "keep")
+    return inspect_critic(config.critic.model or config.model, config.model, config.critic.head)
+
+
+def _settle_critic(config: Config, source: CriticSource | None) -> CriticConfig:
+    critic, rollout = config.critic, config.rollout
+    needed = 0
+    if source and not source.head_kept and rollout.window is not None:
+        needed = math.ceil(rollout.max_new_tokens / rollout.window)
+    if critic.warmup_steps is not None and critic.warmup_steps < min(needed, config.steps):
+        log.warning(
+            "critic.warmup_steps=%d is less than the %d steps that a full-length response takes. Until then a fresh "
+            "critic can't value paused responses, and the actor may learn to cut them short.",
+            critic.warmup_steps,
+            needed,
+        )
+    if source is None and critic.warmup_steps:
+        log.warning("critic.warmup_steps has no effect: %s has no critic.", config.advantage.estimator)
+    settled = {
+        "model": critic.model or config.model,
+        "epochs": critic.epochs or config.actor.epochs,
+        "minibatches": critic.minibatches or config.actor.minibatches,
+        "warmup_steps": needed if critic.warmup_steps is None or source is None else critic.warmup_steps,
+    }
+    return critic.model_copy(update=settled)
+
+
+def _clocks(config: Config) -> dict[str, Clock]:
+    def clock(name: str, role: ActorConfig | CriticConfig, idle_steps: int | None) -> Clock:
+        assert role.epochs and role.minibatches and idle_steps is not None, "the config is settled"
+        steps = range(idle_steps + 1, config.steps + 1)
+        return Clock(
+            name, config.seed, steps, role.epochs, role.minibatches, role.lr, role.schedule, role.lr_warmup_updates
+        )
+
+    clocks = {"actor": clock("actor", config.actor, config.critic.warmup_steps)}
+    return clocks | {"critic": clock("critic", config.critic, 0)} if config.has_critic else clocks
+
+
+def _fit_to_machine(config: Config, footprint: Footprint) -> dict[str, Any]:
+    """The fields of a plan that depend on the hardware."""
+    asked, device = config.compute, footprint.device
+    memory = hardware.total_memory(device)
+    tokens = footprint.micro_batch_tokens(memory) if asked.micro_batch_tokens == "auto" else asked.micro_batch_tokens
+    cache_gib = footprint.cache_gib(memory) if asked.cache_gib == "auto" else asked.cache_gib
+    kernels = hardware.choose_kernels(asked.kernels, device)
+    offload = config.offload
+    if offload == "auto":
+        offload = device.type != "cpu" and footprint.peak_bytes(tokens, cache_gib, offload=False) > _SAFE_SHARE * memory
+    needed = footprint.peak_bytes(tokens, cache_gib, offload)
+    if needed > memory:
+        log.warning(
+            "This run may need %.1f GiB, and there are %.1f. LoRA, a smaller critic.model, or lower "
+            "compute.micro_batch_tokens and compute.cache_gib all save memory.",
+            needed / GIB,
+            memory / GIB,
+        )
+    settled: ComputeConfig = asked.model_copy(
+        update={"kernels": kernels, "micro_batch_tokens": tokens, "cache_gib": cache_gib}
+    )
+    return {
+        "config": config.model_copy(update={"offload": offload, "compute": settled}),
+        "compute": Compute(device, hardware.DTYPES[config.dtype], kernels == "onednn", tokens),
+        "cache_tokens": footprint.cache_tokens(cache_gib),
+        "memory_gib": needed / GIB,
+        "total_memory_gib": memory / GIB,
+    }

@@ -1,0 +1,107 @@
+"""The episodes that are alive: a fixed number of slots, refilled from the prompt stream as responses end."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from greenroom.config.training import RolloutConfig
+from greenroom.data import Prompts, PromptStream
+from greenroom.errors import InputError
+from greenroom.rollout.player import Player, Sampling
+from greenroom.types import Episode, Metrics, Segment, Status, Task
+
+_SAVED_LISTS = ("tokens", "actions", "steps", "logprobs", "rewards", "penalties", "values", "advantages")
+
+
+@dataclass(frozen=True)
+class Window:
+    """What one step's sampling gave."""
+
+    segments: list[Segment]  # those to train on
+    ended: list[Episode]  # failed ones too
+    metrics: Metrics
+
+
+class Pool:
+    def __init__(
+        self, prompts: Prompts, stream: PromptStream, player: Player, config: RolloutConfig, seed: int
+    ) -> None:
+        self._prompts, self._stream, self._player, self._config = prompts, stream, player, config
+        self._sampling = Sampling(seed, config.temperature, config.window, training=True)
+        self._paused: list[Episode] = []
+        self._started = 0
+        self._task: Task | None = None  # the newest prompt, some of whose samples may still be to start
+
+    def advance(self, step: int) -> Window:
+        """Refill the free slots, sample a window of every episode, and score those that end."""
+        free = self._config.prompts * self._config.samples - len(self._paused)
+        episodes = self._paused + [self._start() for _ in range(free)]
+        segments = [Segment(episode, len(episode.actions)) for episode in episodes]
+        played = self._player.play(episodes, step, self._sampling)
+        self._paused = [episode for episode in episodes if episode.status is Status.PAUSED]
+        left_out = {Status.FAILED} if self._config.train_capped else {Status.FAILED, Status.CAPPED}
+        return Window(
+            segments=[segment for segment in segments if segment.episode.status not in left_out],
+            ended=[episode for episode in episodes if episode.status is not Status.PAUSED],
+            metrics={**_means(played.figures), **_tally(segments), "rollout/decode_steps": played.decode_steps},
+        )
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "stream": self._stream.place,
+            "started": self._started,
+            "row": None if self._task is None else self._task.row,
+            "paused": [
+                {"id": each.id, "row": each.task.row, **{name: list(getattr(each, name)) for name in _SAVED_LISTS}}
+                for each in self._paused
+            ],
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._stream.place, self._started = state["stream"], state["started"]
+        self._task = None if state["row"] is None else self._task_at(state["row"])
+        self._paused = [
+            Episode(
+                id=saved["id"],
+                group=saved["id"] // self._config.samples,
+                task=self._task_at(saved["row"]),
+                **{name: list(saved[name]) for name in _SAVED_LISTS},
+            )
+            for saved in state["paused"]
+        ]
+
+    def _start(self) -> Episode:
+        group, sample = divmod(self._started, self._config.samples)
+        if self._task is None or sample == 0:
+            self._task = self._stream.next()
+        self._started += 1
+        return Episode(self._started - 1, group, self._task, list(self._task.ids))
+
+    def _task_at(self, row: int) -> Task:
+        if (task := self._prompts.task(row)) is None:
+            raise InputError(
+                f"The checkpoint goes on with row {row}, which is now left out. Restore the data settings."
+            )
+        return task
+
+
+def _tally(segments: list[Segment]) -> Metrics:
+    statuses = Counter(segment.episode.status for segment in segments)
+    finished = [segment.episode for segment in segments if segment.episode.finished]
+    return {
+        **_means([{"reward/mean": each.reward, "response/mean_length": len(each.actions)} for each in finished]),
+        "episodes/finished": len(finished),
+        "episodes/paused": statuses[Status.PAUSED],
+        "episodes/capped": statuses[Status.CAPPED],
+        "episodes/failed": statuses[Status.FAILED],
+        "tokens/sampled": sum(map(len, segments)),
+    }
+
+
+def _means(figures: list[Metrics]) -> Metrics:
+    columns = defaultdict(list)
+    for each in figures:
+        for name, figure in each.items():
+            columns[name].append(figure)
+    return {name: fmean(column) for name, column in columns.items()}

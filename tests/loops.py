@@ -1,0 +1,77 @@
+"""Builds real loops around tiny models."""
+
+import torch
+from tiny import save_tiny
+from transformers import AutoModelForTokenClassification
+
+from greenroom.build import build
+from greenroom.config import load_config
+from greenroom.plan import make_plan
+
+PROMPTS = ["what is 1+2?", "what is 1+3, then 4?", "ab", "count: 9 8 7", "z"]
+DEFAULTS = {
+    "steps": 4,
+    "device": "cpu",
+    "dtype": "fp32",
+    "scoring.workers": 0,
+    "rollout.prompts": 3,
+    "rollout.samples": 2,
+    "rollout.max_new_tokens": 10,
+    "rollout.stop": ["a", "e", "i"],
+    "actor.lr": 1e-3,
+    "critic.lr": 1e-3,
+}
+
+
+def spelling(response):
+    """Arbitrary, of either sign, and different for most responses."""
+    return sum(map(ord, response)) % 7 / 3 - 0.8
+
+
+def settings_for(model, settings=None):
+    nested = {"model": model}
+    for key, value in {**DEFAULTS, **(settings or {})}.items():
+        block, _, name = key.rpartition(".")
+        (nested.setdefault(block, {}) if block else nested)[name] = value
+    return nested
+
+
+def plan_for(model, settings=None, reward=spelling, data=PROMPTS, weights=None):
+    return make_plan(load_config(settings_for(model, settings)), reward, data, weights)
+
+
+def loop_for(model, settings=None, **options):
+    return build(plan_for(model, settings, **options))
+
+
+def run(loop, steps=None):
+    return [loop.step(step) for step in range(1, (steps or loop.config.steps) + 1)]
+
+
+def save_random_critic(folder, family="llama"):
+    return save_tiny(folder, family, seed=1, kind=AutoModelForTokenClassification, num_labels=1)
+
+
+def weights(role):
+    return {name: tensor.clone() for name, tensor in role.network.module.state_dict().items()}
+
+
+def same(first, second):
+    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+def watch_gradients(learner):
+    """A list that gains the gradients, by name, of each update that the learner makes."""
+    seen, module = [], learner.network.module
+    learner._optimizer.register_step_pre_hook(
+        lambda *_: seen.append({name: p.grad.clone() for name, p in module.named_parameters() if p.grad is not None})
+    )
+    return seen
+
+
+def flat(gradients):
+    return torch.cat([each.flatten() for each in gradients.values()])
+
+
+def relative_error(found, expected):
+    return ((found - expected).norm() / expected.norm()).item()

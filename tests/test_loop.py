@@ -1,0 +1,187 @@
+"""The whole loop, against a plain PPO and against its own promises."""
+
+import math
+from collections import Counter
+
+import pytest
+import torch
+from loops import flat, loop_for, relative_error, run, same, save_random_critic, spelling, watch_gradients, weights
+from plain_ppo import PlainPPO, Response
+from tiny import save_tiny
+from transformers import AutoModelForTokenClassification
+
+
+@pytest.fixture(scope="module")
+def critic(tmp_path_factory):
+    return save_random_critic(tmp_path_factory.mktemp("critic"))
+
+
+def ended(reports):
+    return {episode.id: episode for report in reports for episode in report.ended}
+
+
+def responses_of(loop, report, step):
+    paused = [(each["id"], each["tokens"], each["steps"], None) for each in loop.pool.state()["paused"]]
+    finished = [(each.id, each.tokens, each.steps, spelling(each.response)) for each in report.ended]
+    return [
+        Response(id, tokens[: -len(steps)], tokens[-len(steps) :], steps.count(step), reward)
+        for id, tokens, steps, reward in paused + finished
+    ]
+
+
+TIGHT_CLIPS = {"actor.clip_low": 0.02, "actor.clip_high": 0.03, "actor.dual_clip": 1.05, "critic.clip_low": 0.02}
+CASES = {
+    "ppo": {},
+    "window": {"rollout.window": 3},
+    "kl in the reward": {"rollout.window": 4, "actor.kl_coef": 0.3, "actor.kl_mode": "reward", "advantage.gamma": 0.9},
+    "every term of the loss": {
+        **TIGHT_CLIPS,
+        "rollout.window": 4,
+        "rollout.temperature": 0.7,
+        "actor.kl_coef": 0.3,
+        "actor.entropy_coef": 0.1,
+        "actor.positive_lm_coef": 0.2,
+        "advantage.edge_tokens": 1,
+    },
+    "every option of the estimator": {
+        "rollout.window": 3,
+        "advantage.cut": "critic",
+        "advantage.lam": 0.5,
+        "advantage.critic_lam": 0.8,
+        "advantage.length_alpha": 0.5,
+        "advantage.whiten": False,
+        "advantage.clamp": 0.5,
+    },
+    "own clocks, small micro-batches": {
+        "rollout.window": 3,
+        "critic.warmup_steps": 1,
+        "critic.epochs": 3,
+        "critic.minibatches": 4,
+        "critic.schedule": "cosine",
+        "actor.schedule": "linear",
+        "compute.micro_batch_tokens": 16,
+    },
+}
+
+
+@pytest.mark.parametrize("settings", CASES.values(), ids=CASES)
+def test_every_gradient_equals_plain_ppos(llama, critic, settings):
+    loop = loop_for(llama, {"critic.model": critic, "actor.epochs": 2, "actor.minibatches": 3, **settings})
+    plain = PlainPPO(loop.config)
+    seen = {name: watch_gradients(role) for name, role in loop.roles.items()}
+    for step in range(1, 5):
+        plain.step(step, responses_of(loop, loop.step(step), step))
+    for role, expected in plain.gradients.items():
+        assert len(seen[role]) == len(expected) >= 8
+        assert max(relative_error(flat(ours), theirs) for ours, theirs in zip(seen[role], expected, strict=True)) < 2e-4
+
+
+def test_windows_change_no_token_while_the_weights_stand_still(llama):
+    still = {"actor.lr": 0, "rollout.max_new_tokens": 20}
+    whole = ended(run(loop_for(llama, still), 4))
+    windowed = ended(run(loop_for(llama, {**still, "rollout.window": 3}), 10))
+    common = whole.keys() & windowed.keys()
+    assert len(common) > 12 and any(len(set(windowed[id].steps)) > 2 for id in common)
+    assert all(whole[id].tokens == windowed[id].tokens for id in common)
+
+
+def test_the_seed_alone_decides_the_weights(llama):
+    def trained(seed, global_seed):
+        torch.manual_seed(global_seed)
+        loop = loop_for(llama, {"seed": seed, "rollout.window": 4, "actor.minibatches": 2, "steps": 5})
+        run(loop)
+        return weights(loop.actor) | weights(loop.critic)
+
+    assert same(trained(1, global_seed=1), trained(1, global_seed=2))
+    assert not same(trained(1, global_seed=1), trained(2, global_seed=1))
+
+
+def test_values_are_those_of_the_state_before_each_action(llama, critic):
+    model = AutoModelForTokenClassification.from_pretrained(critic)
+    episodes = ended(run(loop_for(llama, {"critic.model": critic, "critic.lr": 0, "rollout.window": 3})))
+    assert any(len(set(episode.steps)) > 1 for episode in episodes.values())
+    for episode in episodes.values():
+        before = [model(torch.tensor([episode.tokens[:place]])).logits[0, -1, 0].item() for place in episode.actions]
+        assert episode.values == pytest.approx(before, abs=1e-5)
+
+
+def test_sampler_learner_and_reference_agree_despite_temperature_and_dropout(tmp_path):
+    model = save_tiny(tmp_path, "gpt2", resid_pdrop=0.5, attn_pdrop=0.5)
+    for mode in ("loss", "reward"):
+        loop = loop_for(
+            model, {"rollout.temperature": 0.7, "actor.kl_coef": 0.1, "actor.kl_mode": mode}, reward=lambda: 5
+        )
+        metrics = loop.step(1).metrics
+        assert metrics["actor/logprob_gap"] < 1e-5 and metrics["actor/clip_fraction"] == 0
+        assert metrics["actor/kl_ref"] == pytest.approx(0, abs=1e-9) and metrics["reward/mean"] == 5
+
+
+def test_each_action_enters_the_clipped_loss_exactly_once(llama, monkeypatch):
+    from greenroom.learner import actor
+
+    trained, policy_loss = Counter(), actor.policy_loss
+
+    def counting(logprobs, old, *rest):
+        trained.update(old.tolist())
+        return policy_loss(logprobs, old, *rest)
+
+    monkeypatch.setattr(actor, "policy_loss", counting)
+    loop = loop_for(llama, {"rollout.window": 4, "rollout.stop": [], "critic.warmup_steps": 0})
+    sampled = [each.logprobs for each in ended(run(loop, 3)).values()]
+    sampled += [each["logprobs"] for each in loop.pool.state()["paused"]]
+    assert max(map(len, sampled)) == 10
+    assert trained == Counter(logprob for each in sampled for logprob in each)
+
+
+def test_a_failed_episode_is_counted_and_reaches_no_loss(llama):
+    def gradients(reward):
+        loop = loop_for(llama, reward=reward)
+        seen = watch_gradients(loop.critic)
+        return loop.step(1), seen
+
+    report, seen = gradients(lambda prompt, response: None if prompt == "ab" or len(response) == 10 else 1.0)
+    failed = [episode for episode in report.ended if not episode.finished]
+    assert report.metrics["episodes/failed"] == len(failed) > 0
+    assert report.metrics["reward/mean"] == 1 and report.metrics["critic/loss"] == pytest.approx(0.5)
+    assert all(math.isfinite(figure) for figure in report.metrics.values()) and flat(seen[0]).isfinite().all()
+
+
+def test_capped_episodes_can_be_left_out(llama):
+    report = loop_for(
+        llama, {"rollout.train_capped": False}, reward=lambda response: 1 + 9 * (response[-1:] not in "aei")
+    ).step(1)
+    stopped = [each for each in report.ended if each.status == "stop"]
+    assert 0 < len(stopped) < len(report.ended)
+    expected = sum(each.reward**2 / 2 * len(each.actions) for each in stopped) / sum(
+        len(each.actions) for each in stopped
+    )
+    assert report.metrics["critic/loss"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("estimator", ["grpo", "rloo"])
+def test_the_baselines_train_with_no_critic(llama, estimator):
+    loop = loop_for(llama, {"advantage.estimator": estimator})
+    report = loop.step(1)
+    assert list(loop.roles) == ["actor"] and (report.metrics["actor/updates"], report.metrics["critic/updates"]) == (
+        1,
+        0,
+    )
+    for first, second in zip(report.ended[::2], report.ended[1::2], strict=True):
+        lead = first.reward - second.reward
+        expected = lead if estimator == "rloo" else lead / 2 / (abs(lead) / 2 + 1e-6)
+        assert first.advantages == pytest.approx([expected] * len(first.actions))
+
+
+def test_a_step_reports_the_promised_metrics(llama):
+    promised = """step reward/mean episodes/finished episodes/paused episodes/capped episodes/failed tokens/sampled
+        rollout/decode_steps actor/updates critic/updates actor/lr critic/lr actor/loss critic/loss actor/grad_norm
+        critic/grad_norm actor/clip_fraction actor/entropy actor/kl_ref response/mean_length actor/logprob_gap
+        critic/explained_variance time/step time/rollout time/actor time/critic memory/peak_gib"""
+    assert set(promised.split()) <= set(loop_for(llama, {"actor.kl_coef": 0.1}).step(1).metrics)
+
+
+def test_a_step_in_which_nothing_finishes_has_no_critic_update(tmp_path):
+    model = save_tiny(tmp_path)
+    metrics = loop_for(model, {"rollout.window": 1, "rollout.stop": [], "rollout.prompts": 1}).step(1).metrics
+    assert (metrics["episodes/paused"], metrics["critic/updates"], metrics["episodes/finished"]) == (2, 0, 0)
+    assert not {"reward/mean", "critic/loss", "critic/lr"} & set(metrics)
