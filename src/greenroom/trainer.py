@@ -211,4 +211,5 @@ class Trainer:
 
 
 def _has_callable(reward: Any) -> bool:
-    return callable(reward) or (isinstance(reward, list | tuple) and any(map(callable, reward)))
+    entries = reward if isinstance(reward, list | tuple) else [reward]
+    return any(callable(entry.get("function") if isinstance(entry, Mapping) else entry) for entry in entries)

@@ -1,5 +1,6 @@
 """The list of commands, and how their errors reach the user."""
 
+import io
 import logging
 import sys
 from collections.abc import Iterator, Sequence
@@ -44,6 +45,8 @@ def _greenroom(
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs one command, and exits: 2 for bad input, 1 for a run that failed, else 0."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A terminal's encoding may lack a response's letters.
     try:
         with _notices_on_stderr():
             app(args=arguments, prog_name="greenroom")

@@ -20,9 +20,10 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
 def config_from(arguments: list[str] | None) -> Config:
-    files = [argument for argument in arguments or [] if _names_a_file(argument)]
-    overrides = [argument for argument in arguments or [] if argument not in files]
-    if len(files) > 1 or (files and overrides and files[0] != (arguments or [])[0] and not _is_config(files[0])):
+    arguments = arguments or []
+    files = [argument for argument in arguments if _names_a_file(argument)]
+    overrides = [argument for argument in arguments if argument not in files]
+    if len(files) > 1 or (files and files[0] != arguments[0] and not _is_config(files[0])):
         raise InputError(
             f'"{files[-1]}" is not key=value, and there can be only one config file. '
             "Write no spaces around =, and quote a value that has spaces"

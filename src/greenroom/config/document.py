@@ -1,6 +1,5 @@
 """Reads YAML or JSON into lists, dicts and scalars, within limits. No tag is ever obeyed."""
 
-import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -45,12 +44,18 @@ def parse(text: str, origin: str) -> Any:
 
 
 def _as_yaml(text: str) -> str:
-    """JSON is YAML but for its tabs, which in valid JSON are only ever white space."""
-    try:
-        json.loads(text)
-    except (ValueError, RecursionError):
-        return text
-    return text.replace("\t", " ")
+    """Mends what editors and web pages do to a config, where it has one meaning. Lines keep their numbers."""
+    if fenced := re.fullmatch(r"(\s*)```\w*(\n.*\n)```\s*", text, re.DOTALL):
+        text = fenced[1] + fenced[2]
+    if re.search(r"[:-] [|>][-+\d]* *(#.*)?$", text, re.MULTILINE):
+        return text  # In a block of text, white space is content.
+    if text.lstrip().startswith(("{", "//")):
+        # JSON's strings hold no raw tab and no line break, so neither step can touch one.
+        return re.sub(r"(?m)^ *//.*", "", text.replace("\t", " "))
+    text = re.sub(r"(?m)^[ \xa0]*(-[ \xa0]+)?([\w.-]+:\xa0+)?", lambda start: start[0].replace("\xa0", " "), text)
+    if not re.search(r"(?m)^\t* +[^\s#]", text):  # Mixed with spaces, a tab's width would be a guess.
+        text = re.sub(r"(?m)^\t+", lambda tabs: "    " * len(tabs[0]), text)
+    return re.sub(r"(?m)^( *[\w.-]+:)\t+", r"\1 ", text)
 
 
 class _Builder:

@@ -6,13 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from greenroom.config.data import anchor_source
+from greenroom.config.problems import show
 from greenroom.config.rewards import anchor_reward
+from greenroom.errors import InputError
 
 
 def anchor_path(value: Any, base: Path) -> Any:
     if not isinstance(value, str) or not value:
         return value  # The schema refuses it.
-    return os.path.normpath(base / os.path.expanduser(value))  # noqa: PTH111 (pathlib raises on an unknown ~name)
+    return os.path.normpath(base / Path(value).expanduser())
 
 
 def anchor_model(value: Any, base: Path) -> Any:
@@ -20,7 +22,7 @@ def anchor_model(value: Any, base: Path) -> Any:
     if not isinstance(value, str):
         return value
     path = anchor_path(value, base)
-    is_path = value.startswith((".", "~")) or value.count("/") > 1 or os.path.exists(path)  # noqa: PTH110 (never raises)
+    is_path = value.startswith((".", "~")) or value.count("/") > 1 or Path(path).exists()
     return path if is_path else value
 
 
@@ -39,7 +41,11 @@ def anchored(settings: dict[str, Any], base: Path, prefix: str = "") -> dict[str
     result = dict(settings)
     for name, value in settings.items():
         if value is not None and prefix + name in _ANCHORS:
-            result[name] = _ANCHORS[prefix + name](value, base)
+            try:
+                result[name] = _ANCHORS[prefix + name](value, base)
+            except (OSError, RuntimeError, ValueError) as error:  # Too long, an unknown ~user, or a NUL.
+                reason = getattr(error, "strerror", None) or error
+                raise InputError(f"{prefix}{name}: {show(value)} can't be a path ({reason})") from None
         elif isinstance(value, dict):
             result[name] = anchored(value, base, f"{prefix}{name}.")
         if isinstance(value, dict):

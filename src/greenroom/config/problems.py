@@ -13,6 +13,7 @@ from greenroom.config.shapes import Shape
 KeyPath = tuple[str | int, ...]
 
 _MOST_PROBLEMS = 8
+_CLOSE = 0.75
 
 
 def explain(error: ValidationError, settings: dict[str, Any], schema: Shape) -> str:
@@ -52,12 +53,10 @@ def unknown_key(path: KeyPath, schema: Shape) -> str:
         return max(own, whole) + (0.15 if key in siblings else 0)
 
     scores = {key: likeness(key) for key in [*siblings, *dict(schema.settings())]}
-    best = max(scores.values())
-    nearest = " or ".join(key for key, score in scores.items() if score == best)
-    message = f"unknown key {dotted((*block, name))}; the nearest is {nearest}"
-    if best < 0.8 and siblings:
-        message += f". The keys here are {', '.join(schema.at(*block).fields)}"
-    return message
+    unknown, best = f"unknown key {dotted((*block, name))}", max(scores.values())
+    if best < _CLOSE and siblings:
+        return f"{unknown}; the nearest is {max(siblings, key=likeness)}, of {', '.join(schema.at(*block).fields)}"
+    return f"{unknown}; the nearest is {' or '.join(key for key, score in scores.items() if score == best)}"
 
 
 def _locate(detail: ErrorDetails, settings: Any) -> KeyPath:

@@ -114,13 +114,13 @@ def _scalar(bare: Bare, shape: Shape) -> Any:
     value = bare.typed()
     if value is None or shape.allows(object):
         return value
+    if bare == "None" and shape.allows(type(None)):
+        return None
     if shape.allows(bool) and bare.lower() in _SWITCHES:
         return _SWITCHES[bare.lower()]
     if shape.allows(type(value)) and not isinstance(value, str):
         return value
-    if shape.allows(str) or shape.at(0).allows(str):
-        return str(bare)
-    return None if bare == "None" else value
+    return str(bare) if shape.allows(str) or shape.at(0).allows(str) else value
 
 
 def _argument(text: str, path: KeyPath) -> Any:
@@ -131,4 +131,4 @@ def _argument(text: str, path: KeyPath) -> Any:
         return parse(text, f"the value of {dotted(path)}")
     if path in _PROSE:
         text = re.sub(r"\\([n\\])", lambda escape: "\n" if escape[1] == "n" else "\\", text)
-    return Bare(text)
+    return text if text == "~" else Bare(text)

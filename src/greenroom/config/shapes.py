@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from pydantic import BaseModel
+from pydantic import BaseModel, JsonValue
 from pydantic.fields import FieldInfo
 
 _NOUNS = {
@@ -54,7 +54,7 @@ def _forms(annotation: Any, constraints: tuple[Any, ...] = ()) -> Iterator[_Form
         for member in arguments:
             yield from _forms(member, constraints)
     else:
-        yield _Form(annotation, constraints)
+        yield _Form(Any if annotation is JsonValue else annotation, constraints)
 
 
 class Shape:

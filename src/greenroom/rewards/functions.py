@@ -11,9 +11,11 @@ from collections.abc import Callable
 import cloudpickle
 
 from greenroom.config.rewards import ScoringConfig
+from greenroom.rewards.builtin import by_data_source
 from greenroom.rewards.foreign.calling import Failure, TimeLimit, generators_kept
 from greenroom.rewards.foreign.pool import Pool
 from greenroom.rewards.foreign.sending import may_keep_state, pickled
+from greenroom.rewards.maths import load_checker, math_reward
 from greenroom.rewards.setup import FunctionReward
 from greenroom.rewards.verdicts import Call, Caller, Verdict, answerer
 
@@ -51,8 +53,11 @@ class Functions:
         """Make calls of one function and wait for them. In this process they are made in order."""
         if self.is_away(reward):
             return [wait() for wait in [self.start(call) for call in calls]]
+        caller = self._here[reward]
+        if caller.prepare:
+            caller.prepare()
         with generators_kept(), contextlib.redirect_stdout(sys.stderr), TimeLimit(self._timeout) as limit:
-            return [limit.call(self._here[reward], call) for call in calls]
+            return [limit.call(caller, call) for call in calls]
 
     def close(self) -> None:
         if self._pool:
@@ -61,7 +66,8 @@ class Functions:
 
 
 def _caller(reward: FunctionReward, function: object) -> Caller:
-    return Caller(function, reward.kwargs, reward.signature.style.name, reward.signature.hooks)
+    prepare = load_checker if reward.function in (math_reward, by_data_source) else None
+    return Caller(function, reward.kwargs, reward.signature.style.name, reward.signature.hooks, prepare)
 
 
 def _for_workers(reward: FunctionReward, config: ScoringConfig) -> Caller | None:

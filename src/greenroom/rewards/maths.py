@@ -88,7 +88,7 @@ def _number(text: str) -> Decimal | None:
 
 def _equal_in_time(right: str, given: str) -> bool:
     if threading.current_thread() is threading.main_thread():
-        equal = _checker()
+        equal = load_checker()
         with TimeLimit(SECONDS) as limit:
             return limit.call(equal, (right, given)) is True
     worker, lock = _helper(os.getpid())  # no signal can stop this thread, but a process can be killed
@@ -100,11 +100,12 @@ def _equal_in_time(right: str, given: str) -> bool:
 
 @functools.cache
 def _helper(owner: int) -> tuple[Worker, threading.Lock]:
-    return Worker(pickle.dumps(_checker)), threading.Lock()
+    return Worker(pickle.dumps(load_checker)), threading.Lock()
 
 
 @functools.cache
-def _checker() -> Callable[[tuple[str, str]], bool]:
+def load_checker() -> Callable[[tuple[str, str]], bool]:
+    """Takes about a second, which is not to count against any call's time limit."""
     from math_verify import grader, parse, parser, verify
 
     # Its own limits take over SIGALRM and add up, so they are off; it would warn that they are.
@@ -114,4 +115,5 @@ def _checker() -> Callable[[tuple[str, str]], bool]:
         right, given = (parse(text, parsing_timeout=0) for text in pair)
         return bool(verify(right, given, timeout_seconds=0))
 
+    equal((_boxed(r"\frac{1}{2}"), "0.5"))  # its parser is built on first use
     return equal

@@ -7,15 +7,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForSequenceClassification
 
 from greenroom.errors import InputError
+from greenroom.models.loading import context_length, load_config, load_tokenizer, quiet_transformers
 from greenroom.rewards.foreign.calling import Failure
 from greenroom.rewards.verdicts import Verdict
 from greenroom.types import Episode
 
 _BATCH_TOKENS = 4096
-_NO_HEAD = "has no trained scoring head, so its rewards would be noise: name a reward model or a sequence classifier"
+_UNTRAINED = "With no trained scoring head its rewards would be noise: name a reward model or a sequence classifier."
 
 
 @dataclass(frozen=True)
@@ -28,12 +29,11 @@ class ModelFacts:
 
 
 def read_model(source: str, label: str | int | None) -> ModelFacts:
-    with _refusing(source):
-        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
-        with torch.device("meta"):
-            shell = AutoModelForSequenceClassification.from_config(config, trust_remote_code=False)
+    config = load_config(source)
     if config.architectures and not any(name.endswith("ForSequenceClassification") for name in config.architectures):
-        raise InputError(f"the reward model {source} is a {config.architectures[0]}. It {_NO_HEAD}")
+        raise InputError(f"the reward model {source} is a {config.architectures[0]}. {_UNTRAINED}")
+    with _refusing(source), torch.device("meta"):
+        shell = AutoModelForSequenceClassification.from_config(config, trust_remote_code=False)
     size = _dtype(config, "cuda" if torch.cuda.is_available() else "cpu").itemsize
     return ModelFacts(source, _output(source, config, label), size * sum(one.numel() for one in shell.parameters()))
 
@@ -61,27 +61,25 @@ def _dtype(config: Any, device: str) -> torch.dtype:
 @contextlib.contextmanager
 def _refusing(source: str) -> Iterator[None]:
     try:
-        yield
-    except Exception as error:  # the hub, the config and the weight formats each have errors of their own
+        with quiet_transformers(), torch.random.fork_rng(devices=[]):
+            yield
+    except Exception as error:  # the hub and each format of weights have errors of their own
         reason = str(error).strip().partition("\n")[0]
-        raise InputError(f"can't load the reward model {source}: {reason}") from error
+        raise InputError(f"can't load {source} as a reward model: {reason}") from error
 
 
 class RewardModel:
     def __init__(self, facts: ModelFacts, device: str) -> None:
         self._label = facts.label
-        with _refusing(facts.source), torch.random.fork_rng(devices=[]):
-            config = AutoConfig.from_pretrained(facts.source, trust_remote_code=False)
-            self._tokenizer = AutoTokenizer.from_pretrained(
-                facts.source, truncation_side="left", trust_remote_code=False
-            )
+        self._tokenizer = load_tokenizer(facts.source)
+        self._tokenizer.truncation_side = "left"
+        dtype = _dtype(load_config(facts.source), device)
+        with _refusing(facts.source):
             model, report = AutoModelForSequenceClassification.from_pretrained(
-                facts.source, dtype=_dtype(config, device), output_loading_info=True, trust_remote_code=False
+                facts.source, dtype=dtype, output_loading_info=True, trust_remote_code=False
             )
         if report["missing_keys"]:
-            raise InputError(f"the reward model {facts.source} lacks {min(report['missing_keys'])}. It {_NO_HEAD}")
-        if len(self._tokenizer) <= len(self._tokenizer.all_special_ids):
-            raise InputError(f"the reward model {facts.source} has no tokenizer: save its own beside it")
+            raise InputError(f"the reward model {facts.source} lacks {min(report['missing_keys'])}. {_UNTRAINED}")
         self._model = model.to(device).eval().requires_grad_(False)
         self._config = model.config.get_text_config()
         self._pad = getattr(self._config, "pad_token_id", None)
@@ -141,7 +139,7 @@ class RewardModel:
 
 def _positions(model: Any) -> int:
     """The most tokens that the model can read."""
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**20
+    limit = context_length(model.config) or 2**20
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     reserved = getattr(table, "padding_idx", None)  # RoBERTa and its kin count from after the padding id
     return limit if reserved is None else limit - reserved - 1

@@ -1,5 +1,6 @@
 """The ways in which a reward function may be written, and the arguments that each is given."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -39,6 +40,10 @@ def _column(name: str, default: Any = None) -> Source:
     return lambda episode, _: default if (value := episode.task.columns.get(name)) is None else value
 
 
+def _column_or_answer(name: str) -> Source:
+    return lambda episode, _: episode.task.columns.get(name, episode.task.answer)
+
+
 PLAIN = Style(
     "plain",
     batched=False,
@@ -59,9 +64,10 @@ TRL = Style(
         "prompts": PLAIN.sources["prompt"],
         "completions": _completion,
         "completion_ids": PLAIN.sources["response_ids"],
-        "answer": _answer,
-        "solution": lambda episode, _: episode.task.columns.get("solution", episode.task.answer),
+        "answer": _column_or_answer("answer"),
+        "solution": _column_or_answer("solution"),
     },
+    on_request=("solution",),
     answers=("answer", "solution"),
 )
 VERL = Style(
@@ -73,8 +79,14 @@ VERL = Style(
         "ground_truth": _answer,
         "extra_info": _column("extra_info", {}),
     },
+    answers=("ground_truth",),
 )
-VERL_BATCHED = Style("verl batched", batched=True, sources={f"{name}s": way for name, way in VERL.sources.items()})
+VERL_BATCHED = Style(
+    "batched verl",
+    batched=True,
+    sources={f"{name}s": source for name, source in VERL.sources.items()},
+    answers=("ground_truths",),
+)
 OPENRLHF = Style(
     "OpenRLHF",
     batched=False,
@@ -126,28 +138,37 @@ def read_signature(
     everything = signature.parameters.values()
     parameters = {one.name: one for one in everything if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)}
     takes_any = any(one.kind is one.VAR_KEYWORD for one in everything)
+    if everything and not parameters and not takes_any:
+        raise InputError(f"the reward `{title}` names no parameter: name what it needs, as in (prompt, response)")
     style = _style(list(parameters))
     hooks = tuple(name for name in TRL_HOOKS if style is TRL and (takes_any or name in parameters))
-    offered = _offered(style, list(parameters), columns, has_answer)
+    own = _own_sources(style, list(parameters), has_answer)
+    sources = {}
     for name, parameter in parameters.items():
-        if parameter.default is parameter.empty and name not in (*offered, *fixed, *hooks):
-            if name in style.answers:
-                raise InputError(f"the reward `{title}` needs an answer, and the data has none: set data.answer_column")
+        required = parameter.default is parameter.empty
+        if name in fixed or name in hooks:
+            continue
+        if name in own:
+            sources[name] = own[name]
+        elif name in columns and (required or not _is_bound(function, name)):
+            sources[name] = _column(name, None if required or style.batched else parameter.default)
+        elif required and name in style.answers:
+            raise InputError(f"the reward `{title}` needs an answer, and the data has none: set data.answer_column")
+        elif required:
             raise InputError(
                 f"the reward `{title}` has the parameter `{name}`, which no column supplies. "
-                f"A {style.name} reward can ask for: {', '.join(offered)}"
+                f"In the {style.name} style it can ask for: {', '.join(dict.fromkeys([*own, *columns]))}"
             )
-    # A column reaches **kwargs only in the styles whose own tools pass columns.
-    unasked = [
-        name for name in offered if name not in style.on_request and (style in (PLAIN, TRL) or name in style.sources)
-    ]
-    wanted = {*parameters, *(unasked if takes_any else ())} - {*fixed, *hooks}
-    sources = {name: source for name, source in offered.items() if name in wanted}
-    for name in sources.keys() & parameters.keys() - style.sources.keys():
-        if name in columns and parameters[name].default is not inspect.Parameter.empty and not style.batched:
-            sources[name] = _column(name, parameters[name].default)  # for a row that lacks the column
+    if takes_any:
+        rest = {name: _column(name) for name in columns if style in (PLAIN, TRL)}  # verl and OpenRLHF pass no columns
+        rest |= {name: source for name, source in own.items() if name not in style.on_request}
+        sources |= {name: source for name, source in rest.items() if name not in (*parameters, *fixed, *hooks)}
     by_position = tuple(name for name, one in parameters.items() if one.kind is one.POSITIONAL_ONLY and name in sources)
     return Signature(style, sources, by_position, hooks)
+
+
+def _is_bound(function: Callable[..., Any], name: str) -> bool:
+    return isinstance(function, functools.partial) and name in function.keywords
 
 
 def _style(names: list[str]) -> Style:
@@ -164,12 +185,10 @@ def _style(names: list[str]) -> Style:
     return TRL if "prompts" in names else PLAIN
 
 
-def _offered(style: Style, names: list[str], columns: list[str], has_answer: bool) -> dict[str, Source]:
+def _own_sources(style: Style, names: list[str], has_answer: bool) -> dict[str, Source]:
     if style is OPENRLHF:  # by position, whatever the names
         return dict(zip(names, style.sources.values(), strict=False))
     own = {name: source for name, source in style.sources.items() if has_answer or name not in style.answers}
-    if style is TRL and "solution" not in names:
-        own.pop("solution", None)
     if style is PLAIN and "completion" in names and "response" not in names:
         own["completion"] = own["response"]  # never the column of that name, which holds someone else's words
-    return own | {name: _column(name) for name in columns if name not in own}
+    return own

@@ -7,7 +7,7 @@ import pickle
 import re
 import reprlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -40,10 +40,13 @@ class Caller:
     kwargs: dict[str, Any]
     style: str
     hooks: tuple[str, ...]
+    prepare: Callable[[], object] | None  # slow work that no call should pay for
 
     def loaded(self) -> "Caller":
         function = self.function.load() if isinstance(self.function, Reference) else pickle.loads(self.function)
-        return Caller(function, self.kwargs, self.style, self.hooks)
+        if self.prepare:
+            self.prepare()
+        return replace(self, function=function)
 
     def __call__(self, call: Call) -> list[Verdict | Failure] | Failure:
         logged: dict[str, Any] = {}

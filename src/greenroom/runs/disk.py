@@ -40,8 +40,7 @@ def publishing(target: Path) -> Iterator[Path]:
             draft.replace(target)
             flush(target.parent)
     finally:
-        with suppress(OSError):
-            _erase(draft)
+        _try_to_erase(draft)
 
 
 def remove(folder: Path) -> None:
@@ -49,13 +48,13 @@ def remove(folder: Path) -> None:
     doomed = _scratch(folder, "old")
     _erase(doomed)
     folder.rename(doomed)
-    _erase(doomed)
+    _try_to_erase(doomed)
 
 
 def sweep(folder: Path) -> None:
     """Clear away what a killed process was writing or removing."""
     for path in folder.glob(f".*{_SCRATCH}"):
-        _erase(path)
+        _try_to_erase(path)
 
 
 def flush(path: Path) -> None:
@@ -70,6 +69,11 @@ def flush(path: Path) -> None:
 
 def _scratch(path: Path, purpose: str) -> Path:
     return path.with_name(f".{path.name}.{purpose}{_SCRATCH}")
+
+
+def _try_to_erase(path: Path) -> None:
+    with suppress(OSError):  # NFS keeps a file that is still open; the next sweep takes it
+        _erase(path)
 
 
 def _erase(path: Path) -> None:

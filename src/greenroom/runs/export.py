@@ -12,16 +12,19 @@ from greenroom.runs.disk import publishing
 log = logging.getLogger(__name__)
 
 _STAMP = "trained.json"
+_WHAT_TO_NAME = "Name a run's output_dir, or one of its checkpoints/step_N."
 
 
 def export_checkpoint(source: Path, destination: Path, best: bool = False) -> list[Path]:
     """Write each role of a checkpoint, or of a run's newest or best one, as a folder under `destination`."""
-    checkpoint = _choose(source, best)
-    folders = [destination / role for role in checkpoint.roles]
-    for folder in folders:
-        if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
-            raise InputError(f"{folder} already exists. Remove it, or export to another folder.")
     try:
+        checkpoint = _choose(source, best)
+    except OSError as error:
+        raise InputError(f"can't read {source}: {error.strerror}. {_WHAT_TO_NAME}") from error
+    folders = [destination / role for role in checkpoint.roles]
+    try:
+        if taken := next((folder for folder in folders if folder.exists()), None):
+            raise InputError(f"{taken} already exists. Remove it, or export to another folder.")
         destination.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"can't make the folder {destination}: {error.strerror}. Export to another one.") from error
@@ -48,14 +51,14 @@ def copy_roles(checkpoint: Checkpoint, destination: Path) -> None:
 
 def _choose(source: Path, best: bool) -> Checkpoint:
     if not source.is_dir():
-        raise InputError(f"{source} is not a folder. Name a run's output_dir, or one of its checkpoints/step_N.")
+        raise InputError(f"{source} is not a folder. {_WHAT_TO_NAME}")
     if (source / MANIFEST).exists() or (source / "state.json").exists():
         if best:
             raise InputError(f"{source} is one checkpoint. Name its run to have the best one chosen.")
         return Checkpoint.open(source)
     checkpoint, damaged = newest_whole(source / "checkpoints" if (source / "checkpoints").is_dir() else source)
     if checkpoint is None:
-        raise InputError(f"{source} holds no checkpoint. Name a run's output_dir, or one of its checkpoints/step_N.")
+        raise InputError(f"{source} holds no checkpoint. {_WHAT_TO_NAME}")
     for fault in damaged.values():
         log.warning("%s. It is passed over.", fault)
     if not best:

@@ -38,10 +38,8 @@ class RunFolder:
             raise InputError(
                 f"another run is using {path}. Stop it (in Python, close its Trainer), or choose another output_dir."
             ) from None
-        except (OSError, ValueError) as error:
-            if isinstance(error, InputError):
-                raise
-            cause = "it is a file" if isinstance(error, FileExistsError) else getattr(error, "strerror", error)
+        except OSError as error:
+            cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
             raise InputError(f"can't use {path} as output_dir: {cause}. Choose another one.") from error
 
     def newest_checkpoint(self) -> Checkpoint | None:

@@ -83,7 +83,7 @@ def _list_file(source: str, file: str) -> dict[str, Stored]:
         return _list_pickled(fetch(source, file))
 
     def open_file() -> Any:
-        return _open_safetensors(fetch(source, file))
+        return _open_safetensors(fetch(source, file), "pt")
 
     shapes = _header(source, file)
     return {key: Stored(key, shape, open_file, methodcaller("get_tensor", key)) for key, shape in shapes.items()}
@@ -94,13 +94,14 @@ def _header(source: str, file: str) -> dict[str, Shape]:
         with suppress(Exception):  # a mirror may not serve parts of files, and then all of it is downloaded
             header = hub.parse_safetensors_file_metadata(source, file)
             return {key: tuple(tensor.shape) for key, tensor in header.tensors.items()}
-    with _open_safetensors(fetch(source, file)) as opened:
+    # For torch the file would be mapped as writable, which fails where it is larger than memory.
+    with _open_safetensors(fetch(source, file), "numpy") as opened:
         return {key: tuple(opened.get_slice(key).get_shape()) for key in opened.keys()}  # noqa: SIM118
 
 
-def _open_safetensors(path: Path) -> Any:
+def _open_safetensors(path: Path, framework: str) -> Any:
     with refusing(f"{path} {_DAMAGED}"):
-        return safe_open(path, framework="pt")
+        return safe_open(path, framework=framework)
 
 
 def _list_pickled(path: Path) -> dict[str, Stored]:

@@ -3,7 +3,9 @@
 import dis
 import functools
 import inspect
+import io
 import logging
+import marshal
 import re
 import sys
 from collections.abc import Iterator
@@ -13,25 +15,40 @@ from typing import Any
 
 import cloudpickle
 
-_CONSTANTS = (str, bytes, int, float, complex, type(None), range, re.Pattern, PurePath, ModuleType, logging.Logger)
+_CONSTANTS = (str, bytes, int, float, complex, type(None), range, re.Pattern, PurePath, logging.Logger)
 
 
 def pickled(thing: Any) -> bytes:
     """Pickle the user's own code by value: their module may not be importable, or may do work when imported."""
     module = inspect.getmodule(thing.func if isinstance(thing, functools.partial) else thing)
     if module is None or not _is_users(module) or module.__name__ in cloudpickle.list_registry_pickle_by_value():
-        return cloudpickle.dumps(thing)
+        return _dumps(thing)
     cloudpickle.register_pickle_by_value(module)
     try:
-        return cloudpickle.dumps(thing)
+        return _dumps(thing)
     finally:
         cloudpickle.unregister_pickle_by_value(module)
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, CodeType):  # cloudpickle would drop its file's name, and tracebacks their lines
+            return marshal.loads, (marshal.dumps(thing),)
+        return super().reducer_override(thing)
+
+
+def _dumps(thing: Any) -> bytes:
+    with io.BytesIO() as file:
+        _Pickler(file).dump(thing)
+        return file.getvalue()
 
 
 def may_keep_state(thing: Any, seen: frozenset[int] = frozenset()) -> bool:
     """Whether calling it could change something that its owner can see. In doubt, yes."""
     if isinstance(thing, _CONSTANTS) or id(thing) in seen:
         return False
+    if isinstance(thing, ModuleType):
+        return _is_users(thing)
     if isinstance(thing, tuple | frozenset):
         parts = list(thing)
     elif isinstance(thing, functools.partial):
@@ -52,7 +69,7 @@ def _is_users(module: ModuleType | None) -> bool:
         return True
     package = module.__name__.partition(".")[0]
     installed = re.search(r"[/\\](site|dist)-packages[/\\]", getattr(module, "__file__", None) or "")
-    return not (installed or package == "greenroom" or package in sys.stdlib_module_names)
+    return package == "__main__" or not (installed or package == "greenroom" or package in sys.stdlib_module_names)
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:

@@ -59,7 +59,7 @@ class Worker:
 
     def start(self) -> Failure | None:
         """Have a process ready, or say why there is none."""
-        if self._process and self._process.poll() is None:
+        if (process := self._process) and process.poll() is None:
             return None
         self._stop()
         try:
@@ -79,7 +79,7 @@ class Worker:
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            self._kill()
+            self._stop()
 
     def _spawn(self) -> None:
         self._pipe, their_pipe = Pipe()
@@ -102,19 +102,15 @@ class Worker:
                 raise TimeoutError
         return self._pipe.recv()
 
-    def _kill(self) -> None:
-        if self._process:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)  # with whatever it has started
-            self._process.wait()
-
     def _stop(self) -> str:
+        """Kill the process, with whatever it has started, and say how it ended."""
         with self._lock:
-            if not self._process:
-                return "no process"
-            self._kill()
-            status, self._process = self._process.returncode, None
-            self._pipe.close()
+            process, self._process = self._process, None
+            if not process:
+                return "closed"
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL)
+            status = process.wait()
             self._lifeline.close()
         return f"exit status {status}" if status >= 0 else f"signal {-status}, {signal.strsignal(-status)}"
 

@@ -1,0 +1,240 @@
+"""Checkpoints in Megatron's layout, built row by row and written by torch.distributed.checkpoint."""
+
+import pickle
+import re
+import sys
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from greenroom.errors import InputError
+from greenroom.models.critic import inspect_critic
+from models.critic.checkpoints import Trap, assert_fresh, assert_same_weights, assert_values, load, noise, plain_values
+from tiny import FAMILIES, save_tiny, tiny_tokenizer
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
+
+WEIGHT, BIAS = noise(1, 32), noise(1)
+HEAD = {"output_layer.weight": WEIGHT, "output_layer.bias": BIAS}
+EMBEDDING = "embedding.word_embeddings.weight"
+EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+OPTIONS = {
+    "llama": {},
+    "qwen2": {},
+    "qwen3": {"head_dim": 16},
+    "qwen2_moe": {**EXPERTS, "shared_expert_intermediate_size": 12},
+    "qwen3_moe": EXPERTS,
+}
+
+
+def make_policy(folder, family):
+    """A policy with no two tensors alike, not even norms."""
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, vocab_size=51, **FAMILIES["llama"], **OPTIONS[family])
+    model = AutoModelForCausalLM.from_config(config).eval()
+    for parameter in model.parameters():
+        parameter.data += torch.randn_like(parameter) / 10
+    model.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return model
+
+
+def megatron_mlp(layer, ours, theirs, apart):
+    gate, up = layer[f"{ours}.gate_proj.weight"], layer[f"{ours}.up_proj.weight"]
+    first = {"weight_w": gate, "weight_v": up} if apart else {"weight": torch.cat([gate, up])}
+    state = {f"{theirs}.linear_fc1.{name}": tensor for name, tensor in first.items()}
+    return state | {f"{theirs}.linear_fc2.weight": layer[f"{ours}.down_proj.weight"]}
+
+
+def stack(states):
+    return {key: torch.stack([state[key] for state in states]) for key in states[0]}
+
+
+def megatron_layer(layer, apart):
+    state = {
+        "self_attention.linear_qkv.layer_norm_weight": layer["input_layernorm.weight"],
+        "self_attention.linear_proj.weight": layer["self_attn.o_proj.weight"],
+    }
+    for kind in ("weight", "bias"):
+        if f"self_attn.q_proj.{kind}" in layer:
+            q, k, v = (layer[f"self_attn.{letter}_proj.{kind}"].chunk(2) for letter in "qkv")  # 2 query groups
+            state[f"self_attention.linear_qkv.{kind}"] = torch.cat([q[0], k[0], v[0], q[1], k[1], v[1]])
+    if "self_attn.q_norm.weight" in layer:
+        state |= {f"self_attention.{x}_layernorm.weight": layer[f"self_attn.{x}_norm.weight"] for x in "qk"}
+    if "mlp.gate.weight" not in layer:
+        state["mlp.linear_fc1.layer_norm_weight"] = layer["post_attention_layernorm.weight"]
+        return state | megatron_mlp(layer, "mlp", "mlp", apart)
+
+    state["pre_mlp_layernorm.weight"] = layer["post_attention_layernorm.weight"]
+    state["mlp.router.weight"] = layer["mlp.gate.weight"]
+    if "mlp.shared_expert_gate.weight" in layer:
+        state["mlp.shared_experts.gate_weight"] = layer["mlp.shared_expert_gate.weight"]
+        state |= megatron_mlp(layer, "mlp.shared_expert", "mlp.shared_experts", apart)
+    if not apart:
+        return state | stack([megatron_mlp(layer, f"mlp.experts.{n}", "mlp.experts.experts", False) for n in range(3)])
+    for n in range(3):
+        state |= megatron_mlp(layer, f"mlp.experts.{n}", f"mlp.experts.experts.{n}", True)
+    return state
+
+
+def megatron_state(policy, layout="stacked"):
+    weights = load_file(policy / "model.safetensors")
+    layers = [
+        megatron_layer(
+            {key.removeprefix(f"model.layers.{n}."): value for key, value in weights.items()}, layout == "apart"
+        )
+        for n in range(2)
+    ]
+    state = {
+        EMBEDDING: torch.cat([weights["model.embed_tokens.weight"], noise(128 - 51, 32)]),
+        "decoder.final_layernorm.weight": weights["model.norm.weight"],
+        "decoder.layers.mlp.linear_fc1._extra_state/shard_0_2": b"bytes",
+        "decoder.final_layernorm._extra_state": torch.zeros(4, dtype=torch.uint8),
+        "optimizer.state.exp_avg.output_layer.weight": noise(1, 32, seed=5),
+        f"optimizer.state.fp32_param.{EMBEDDING}": noise(128, 32),
+    }
+    if layout == "stacked":
+        return state | {f"decoder.layers.{key}": tensor for key, tensor in stack(layers).items()}
+    return state | {f"decoder.layers.{n}.{key}": tensor for n in range(2) for key, tensor in layers[n].items()}
+
+
+def write(folder, state, iteration="iter_0000012", latest="12\n"):
+    dcp.save(state, checkpoint_id=folder / iteration, no_dist=True)
+    (folder / "latest_checkpointed_iteration.txt").write_text(latest)
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def policy(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("policy")
+    return folder, make_policy(folder, "llama")
+
+
+@pytest.mark.parametrize("family", OPTIONS)
+def test_each_layout_gives_the_exact_backbone_and_the_heads_values(tmp_path, family):
+    model = make_policy(tmp_path / "policy", family)
+    for layout in ("stacked", "numbered", "apart"):
+        critic = load(write(tmp_path / layout, megatron_state(tmp_path / "policy", layout) | HEAD), tmp_path / "policy")
+        assert_same_weights(critic.backbone, model.model)
+        assert_values(critic, plain_values(model, WEIGHT, BIAS))
+    critic.save_pretrained(tmp_path / "critic")
+    assert_same_weights(load(tmp_path / "critic", tmp_path / "policy", "keep"), critic)
+
+
+def test_a_release_or_the_iterations_own_folder_can_be_named(tmp_path, policy):
+    write(tmp_path, megatron_state(policy[0]), "release", "\ufeffrelease\r\n")
+    assert_fresh(load(tmp_path, policy[0]), policy[1])
+    assert_fresh(load(tmp_path / "release", policy[0]), policy[1])
+
+
+@pytest.mark.parametrize("second_layer", ["layers.0.", "layers.1."])
+def test_pipeline_chunks_are_joined_and_named(tmp_path, policy, caplog, second_layer):
+    state = {}
+    for key, tensor in megatron_state(policy[0], "numbered").items():
+        chunk = int("layers.1." in key or "final" in key)
+        state[f"model{chunk}.{key.replace('layers.1.', second_layer)}"] = tensor
+    critic = load(write(tmp_path / "critic", state | {"model1.output_layer.weight": WEIGHT}), policy[0])
+    assert_values(critic, plain_values(policy[1], WEIGHT))
+
+    actor = write(tmp_path / "actor", state | {"model1.output_layer.weight": noise(128, 32)})
+    assert_fresh(load(actor, policy[0]), policy[1])
+    assert f"{actor} has model1.output_layer.weight (pipeline chunk 1) of shape [128, 32]" in caplog.text
+
+    both = write(tmp_path / "both", state | {f"model{n}.output_layer.weight": WEIGHT for n in range(2)})
+    with pytest.raises(InputError, match=r"2 value heads: .*chunk 0.*chunk 1"):
+        load(both, policy[0])
+
+
+def edit_metadata(folder, change):
+    path = folder / "iter_0000012" / ".metadata"
+    metadata = pickle.loads(path.read_bytes())
+    change(metadata)
+    path.write_bytes(pickle.dumps(metadata))
+
+
+def test_a_tensor_is_joined_from_every_ranks_block_or_refused(tmp_path, policy):
+    state = megatron_state(policy[0])
+    left, right = state[EMBEDDING].chunk(2, dim=1)
+    write(tmp_path, state | {EMBEDDING: left.clone(), "right": right.clone()})
+
+    def widen(metadata):
+        metadata.state_dict_metadata[EMBEDDING].size = torch.Size([128, 32])
+
+    def add_block(metadata):
+        corner = torch.Size([0, 16])
+        metadata.state_dict_metadata[EMBEDDING].chunks.append(ChunkStorageMetadata(corner, right.shape))
+        metadata.storage_data[MetadataIndex(EMBEDDING, corner)] = metadata.storage_data[MetadataIndex("right", (0, 0))]
+
+    edit_metadata(tmp_path, widen)
+    with pytest.raises(InputError, match=f"only a part of {EMBEDDING}"):
+        load(tmp_path, policy[0])
+    edit_metadata(tmp_path, add_block)
+    assert_fresh(load(tmp_path, policy[0]), policy[1])
+
+
+@pytest.mark.parametrize(
+    ("key", "tensor", "message"),
+    [
+        ("decoder.layers.self_attention.linear_proj.weight", None, "linear_proj.weight) is missing"),
+        ("decoder.layers.self_attention.linear_qkv.weight", noise(2, 96, 32), "[96, 32] in each layer, not [64, 32]"),
+        ("decoder.layers.mlp.linear_fc1.weight", noise(2, 50, 32), "linear_fc1) is [25, 32], not [48, 32]"),
+        ("decoder.layers.mlp.linear_fc2.weight", noise(3, 32, 48), "linear_fc2.weight has no place"),
+        ("decoder.layers.self_attention.q_layernorm.weight", noise(2, 8), "q_layernorm.weight has no place"),
+        ("decoder.layers.self_attention.linear_qkv.layer_norm_bias", noise(2, 32), "layer_norm_bias has no place"),
+        ("decoder.layers.input_layernorm.weight", noise(2, 32), "are the same tensor"),
+        ("embedding.position_embeddings.weight", noise(9, 32), "position_embeddings.weight has no place"),
+        (EMBEDDING, noise(40, 32), "another vocabulary"),
+        (EMBEDDING, noise(5000, 32), "another vocabulary"),
+    ],
+)
+def test_another_architecture_than_the_policys_is_refused(tmp_path, policy, key, tensor, message):
+    state = {name: value for name, value in (megatron_state(policy[0]) | {key: tensor}).items() if value is not None}
+    with pytest.raises(InputError, match=re.escape(message)):
+        inspect_critic(write(tmp_path, state), str(policy[0]), "auto")
+
+
+def test_another_family_is_refused_by_name(tmp_path, policy):
+    source = write(tmp_path / "critic", megatron_state(policy[0]))
+    with pytest.raises(InputError, match="of the gemma2 family"):
+        inspect_critic(source, save_tiny(tmp_path / "gemma", "gemma2"), "auto")
+
+
+@pytest.mark.parametrize("file", ["iter_0000012/__0_0.distcp", "iter_0000012/.metadata"])
+def test_a_cut_off_or_missing_file_is_named(tmp_path, policy, file):
+    write(tmp_path, megatron_state(policy[0]))
+    path = tmp_path / file
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    with pytest.raises(InputError, match=path.name):
+        inspect_critic(str(tmp_path), str(policy[0]), "auto")
+    path.unlink()
+    with pytest.raises(InputError, match=path.name):
+        inspect_critic(str(tmp_path), str(policy[0]), "auto")
+
+
+@pytest.mark.parametrize("latest", ["", "latest", "-1", "../12"])
+def test_a_tracker_that_names_no_iteration_is_refused(tmp_path, policy, latest):
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text(latest)
+    with pytest.raises(InputError, match="must hold an iteration's number"):
+        inspect_critic(str(tmp_path), str(policy[0]), "auto")
+
+
+def test_megatrons_own_classes_are_read_without_megatron(tmp_path, policy, monkeypatch):
+    write(tmp_path, megatron_state(policy[0]))
+    with monkeypatch.context() as patch:
+        plan = type("MCoreSavePlan", (), {"__module__": "megatron"})
+        patch.setitem(sys.modules, "megatron", type("module", (), {"MCoreSavePlan": plan}))
+        edit_metadata(tmp_path, lambda metadata: vars(metadata).update(all_local_plans=[plan()]))
+    assert_fresh(load(tmp_path, policy[0]), policy[1])
+    assert "megatron" not in sys.modules
+
+
+def test_metadata_that_holds_code_is_refused_and_not_run(tmp_path, policy):
+    write(tmp_path, megatron_state(policy[0]))
+    edit_metadata(tmp_path, lambda metadata: vars(metadata).update(planner_data=Trap(tmp_path / "ran")))
+    with pytest.raises(InputError, match=r"asks for _?io\.open"):
+        inspect_critic(str(tmp_path), str(policy[0]), "auto")
+    assert not (tmp_path / "ran").exists()

@@ -1,0 +1,196 @@
+import functools
+import os
+import pickle
+import re
+import signal
+import subprocess
+import sys
+import time
+
+import cloudpickle
+import numpy as np
+import psutil
+import pytest
+
+from greenroom.errors import InputError
+from greenroom.rewards import math_reward
+from greenroom.rewards.foreign.calling import Failure, TimeLimit
+from greenroom.rewards.foreign.loading import locate
+from greenroom.rewards.foreign.sending import may_keep_state
+from greenroom.rewards.foreign.worker import Worker
+
+PATTERN, WORDS, SEEN = re.compile("x"), ("a", "b"), []
+
+# No `if __name__ == "__main__"`: a worker that ran it again would print twice.
+SCRIPT = """
+import os, re, subprocess, sys
+from greenroom.config.rewards import ScoringConfig
+from greenroom.rewards.scorer import Scorer
+from greenroom.rewards.setup import find_rewards
+from greenroom.types import Episode, Task
+
+def reward(response):
+    child = subprocess.Popen(["sleep", "1000"])
+    print(os.getpid(), child.pid, "torch" in sys.modules)
+    re.match("(a+)+$", "a" * 100 + "b")
+
+rewards = find_rewards(None, reward, columns=[], has_answer=False, sample=[], max_new_tokens=1)
+scorer = Scorer(rewards, ScoringConfig(), None, "cpu", 0)
+print("torch" in sys.modules, flush=True)
+scorer.collect([Episode(0, 0, Task(0, "", "", ()), [0], [0])])
+"""
+
+
+@pytest.fixture(autouse=True)
+def own_import_path(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+
+def all_end(processes):
+    """Whether they are gone, given time. A zombie is only waiting for its parent."""
+
+    def running(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    deadline = time.monotonic() + 20
+    while (left := [process for process in processes if running(process)]) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    for process in left:
+        process.kill()
+    return not left
+
+
+def test_a_script_needs_no_guard_nor_torch_and_its_workers_die_with_it(tmp_path):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, tmp_path / "script.py"], **pipes) as script:
+        try:
+            *ids, torch_in_worker = script.stderr.readline().split()
+            processes = [psutil.Process(int(one)) for one in ids]
+        finally:
+            script.kill()
+        assert all_end(processes)
+        assert (script.stdout.read(), torch_in_worker, len(processes)) == ("False\n", "False", 2)
+
+
+def test_a_worker_outlasts_interruptions_is_replaced_if_killed_and_ends_on_close():
+    worker = Worker(cloudpickle.dumps(lambda: lambda _: os.getpid()))
+
+    def ask():
+        return worker.run([pickle.dumps(None)], 60)[0]
+
+    try:
+        first = psutil.Process(ask())
+        first.send_signal(signal.SIGINT)
+        first.send_signal(signal.SIGTERM)
+        assert ask() == first.pid
+        first.kill()
+        os.waitid(os.P_PID, first.pid, os.WEXITED | os.WNOWAIT)
+        second = psutil.Process(ask())
+    finally:
+        worker.close()
+    assert not second.is_running()
+    assert isinstance(ask(), Failure)
+
+
+def test_time_limits_nest_and_leave_no_timer_behind():
+    def inner(seconds):
+        with TimeLimit(seconds) as limit:
+            return [limit.call(time.sleep, 1000)]
+
+    with TimeLimit(1000) as limit:
+        assert limit.call(inner, 0.01) == [Failure.late(0.01)]
+    with TimeLimit(0.02) as limit:
+        assert limit.call(inner, 1000) == Failure.late(0.02)
+    assert signal.getitimer(signal.ITIMER_VIRTUAL) == (0, 0)
+
+
+def test_state_is_noticed_wherever_a_function_keeps_it():
+    count, seen, scale = 0, {}, 2
+
+    def counting():
+        nonlocal count
+        count += 1
+
+    def marking():
+        marking.calls = 1
+
+    def recursive(n):
+        return recursive(n - 1) if n else scale
+
+    class Judge:
+        def __call__(self):
+            return 1
+
+    stateful = [
+        counting,
+        marking,
+        lambda: seen.update(a=1),
+        lambda: [SEEN.append(word) for word in WORDS],
+        lambda memory=[]: memory,
+        lambda: counting(),
+        functools.partial(dict.update, seen),
+        SEEN.append,
+        Judge(),
+        Judge().__call__,
+    ]
+    stateless = [
+        recursive,
+        math_reward,
+        lambda response: [PATTERN.match(word) for word in WORDS if word in response],
+        lambda response: np.mean(math_reward(response, scale)),
+        functools.partial(recursive, n=3),
+    ]
+    assert [may_keep_state(one) for one in stateful + stateless] == [True] * len(stateful) + [False] * len(stateless)
+
+
+def test_a_file_imports_its_neighbours_and_hides_no_installed_module(tmp_path):
+    (tmp_path / "beside_the_reward.py").write_text("HALF = 0.5")
+    source = "import math\r\nfrom beside_the_reward import HALF\r\nvalue = math.floor(3 * HALF)\r\n"
+    (tmp_path / "math.py").write_text(source, encoding="utf-8-sig")
+    assert locate(f"{tmp_path}/math.py:value").load() == 1
+
+
+def test_a_file_in_a_package_may_use_relative_imports(tmp_path):
+    package = tmp_path / "own_scorers"
+    (package / "inner").mkdir(parents=True)
+    (package / "__init__.py").write_text("BASE = 4")
+    (package / "inner/__init__.py").touch()
+    (package / "inner/score.py").write_text("from .. import BASE\nvalue = BASE + 1")
+    assert locate(f"{package}/inner/score.py:value").load() == 5
+
+
+def test_a_module_is_found_in_the_working_directory(tmp_path, monkeypatch):
+    (tmp_path / "judge_in_cwd.py").write_text("class Judge:\n    value = 3")
+    monkeypatch.chdir(tmp_path)
+    assert locate("judge_in_cwd:Judge.value").load() == 3
+
+
+def test_editing_a_file_changes_the_next_run_and_not_this_one(tmp_path, scorer, find, ended, totals):
+    path = tmp_path / "score.py"
+    path.write_text("import os\ndef reward(response): return os._exit(1) if response == 'x' else 1")
+    running = scorer(str(path), workers=1)
+    path.write_text("def reward(response): return 2")
+    assert totals(running, [ended("x"), ended("y")]) == [None, 1]
+    assert totals(scorer(str(path)), [ended("y")]) == [2]
+
+
+@pytest.mark.parametrize(
+    ("source", "name", "message"),
+    [
+        (None, ":f", "can't read .*score.py"),
+        ("def score(): pass", ":scor", "has no `scor`; did you mean `score`"),
+        ("def score(): pass", "", r"as in .*score.py:score"),
+        ("def score(:", ":score", "SyntaxError.*line 1"),
+        ("\nimport not_installed_anywhere", ":f", "ModuleNotFoundError.*not_installed_anywhere.*score.py, line 2"),
+        ("raise SystemExit(0)", ":f", "SystemExit"),
+    ],
+)
+def test_a_file_that_can_not_be_used_is_refused_with_the_cause(tmp_path, source, name, message):
+    if source:
+        (tmp_path / "score.py").write_text(source)
+    with pytest.raises(InputError, match=message):
+        locate(f"{tmp_path}/score.py{name}").load()

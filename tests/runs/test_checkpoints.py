@@ -1,0 +1,156 @@
+import json
+import resource
+import shutil
+from contextlib import contextmanager
+
+import pytest
+from runs.toy import hashes, lines, outcome, run_toy, saved, toy_trainer, write_rows
+
+from greenroom import InputError, RunError
+from greenroom.runs.checkpoint import Checkpoint, Damaged
+
+
+@contextmanager
+def room_for(size):
+    """The system itself fails any write that would take a file past `size` bytes."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def flip_a_bit(file):
+    content = bytearray(file.read_bytes())
+    content[len(content) // 2] ^= 1
+    file.write_bytes(content)
+
+
+def cut_short(file):
+    file.write_bytes(file.read_bytes()[:-1])
+
+
+def edit_manifest(checkpoint, **changes):
+    manifest = checkpoint / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | changes))
+
+
+def test_a_checkpoint_is_plain_data_and_its_manifest_covers_all_of_it(unbroken):
+    checkpoint = unbroken / "checkpoints" / "step_6"
+    manifest, found = json.loads((checkpoint / "manifest.json").read_text()), hashes(checkpoint)
+    del found["manifest.json"]
+    assert manifest["format"] == 1
+    assert {name: entry["sha256"] for name, entry in manifest["files"].items()} == found
+    assert {name.rpartition(".")[2] for name in found} == {"json", "safetensors"}
+
+
+@pytest.mark.parametrize(
+    ("overrides", "kept"),
+    [
+        (["checkpoint.every=1", "checkpoint.keep=3", "steps=4"], ["step_2", "step_3", "step_4"]),
+        (["checkpoint.keep=1", "steps=3"], ["step_3"]),
+        (["checkpoint.every=null", "steps=3"], ["step_3"]),
+    ],
+)
+def test_the_newest_checkpoints_stay_and_the_last_step_is_one(llama, tmp_path, overrides, kept):
+    assert saved(run_toy(llama, tmp_path, *overrides)) == kept
+
+
+def test_the_best_step_is_saved_and_kept_across_a_resume(llama, tmp_path):
+    held_out = write_rows(tmp_path / "eval.jsonl", [{"prompt": "held out"}])
+    scores = iter([0.1, 0.2, 0.9, 0.9, 0.3, 0.4])
+    overrides = [f"data.eval={held_out}", "eval.every=1", "checkpoint.keep_best=true", "checkpoint.keep=1"]
+    for until in (4, 6):
+        reward = lambda prompt: next(scores) if prompt == "held out" else 1.0  # noqa: E731
+        run_toy(llama, tmp_path / "run", *overrides, until=until, reward=reward)
+    assert [step["eval/reward"] for step in lines(tmp_path / "run" / "metrics.jsonl")][2:4] == [0.9, 0.9]
+    assert saved(tmp_path / "run") == ["step_3", "step_6"]
+
+
+def test_keeping_the_best_needs_held_out_data(llama, tmp_path):
+    with pytest.raises(InputError, match=r"data\.eval"):
+        toy_trainer(llama, tmp_path / "run", "checkpoint.keep_best=true")
+
+
+@pytest.mark.parametrize("damage", [flip_a_bit, cut_short, lambda file: file.unlink()])
+def test_damage_to_any_file_is_found(halfway, damage):
+    checkpoint = halfway / "checkpoints" / "step_4"
+    for name in hashes(checkpoint):
+        content = (checkpoint / name).read_bytes()
+        damage(checkpoint / name)
+        with pytest.raises(Damaged, match="step_4" if name == "manifest.json" else name):
+            Checkpoint.open(checkpoint)
+        (checkpoint / name).write_bytes(content)
+    assert Checkpoint.open(checkpoint).state.step == 4
+
+
+@pytest.mark.parametrize("text", ["", "[]", "null", "{}", '{"format": 1, "files": []}', '{"format": "1"}', "[" * 10**5])
+def test_a_manifest_of_the_wrong_shape_is_damage(halfway, text):
+    (halfway / "checkpoints" / "step_4" / "manifest.json").write_text(text)
+    with pytest.raises(Damaged, match=r"manifest\.json"):
+        Checkpoint.open(halfway / "checkpoints" / "step_4")
+
+
+def test_a_manifest_cannot_name_a_file_outside_its_checkpoint(halfway):
+    checkpoint = halfway / "checkpoints" / "step_4"
+    files = json.loads((checkpoint / "manifest.json").read_text())["files"]
+    edit_manifest(checkpoint, files=files | {"actor/../../step_4/state.json": files["state.json"]})
+    with pytest.raises(Damaged, match=r"manifest\.json"):
+        Checkpoint.open(checkpoint)
+
+
+def test_a_damaged_newest_checkpoint_is_named_kept_and_passed_over(llama, unbroken, halfway, caplog):
+    flip_a_bit(halfway / "checkpoints" / "step_4" / "actor" / "model.safetensors")
+    damaged = hashes(halfway / "checkpoints" / "step_4")
+    (halfway / "checkpoints" / "step_4.damaged").mkdir()  # from an earlier accident
+    assert outcome(run_toy(llama, halfway)) == outcome(unbroken)
+    assert "step_4 is damaged: actor/model.safetensors" in caplog.text
+    assert saved(halfway) == ["step_4", "step_4.damaged", "step_4.damaged1", "step_6"]
+    assert hashes(halfway / "checkpoints" / "step_4.damaged1") == damaged
+
+
+def test_a_run_with_only_damaged_checkpoints_is_not_started_again(llama, halfway):
+    for name in saved(halfway):
+        cut_short(halfway / "checkpoints" / name / "state.json")
+    before = hashes(halfway)
+    with pytest.raises(InputError, match=r"no checkpoint is whole.*step_4.*step_2"):
+        toy_trainer(llama, halfway)
+    assert hashes(halfway) == before
+
+
+def test_a_newer_format_is_refused_and_not_passed_over(llama, halfway):
+    edit_manifest(halfway / "checkpoints" / "step_4", format=2, files=None)
+    before = hashes(halfway)
+    with pytest.raises(InputError, match=r"format 2.*Upgrade"):
+        toy_trainer(llama, halfway)
+    assert hashes(halfway) == before
+
+
+@pytest.mark.parametrize("file", ["actor/model.safetensors", "actor_optimizer.safetensors"])
+def test_a_disk_that_fills_during_a_save_loses_nothing(llama, unbroken, halfway, file):
+    last = halfway / "checkpoints" / "step_4"
+    shutil.rmtree(halfway / "checkpoints" / "step_2")
+    before = hashes(last)
+    with toy_trainer(llama, halfway, "checkpoint.keep=1") as trainer:
+        trainer.step()
+        with room_for((last / file).stat().st_size - 1), pytest.raises(RunError, match=r"could not write .*step_6"):
+            trainer.step()
+    assert saved(halfway) == ["step_4"]
+    assert hashes(last) == before
+    assert outcome(run_toy(llama, halfway, "checkpoint.keep=1")) == outcome(unbroken)
+
+
+def test_a_disk_that_fills_in_the_middle_of_a_log_line_loses_nothing(llama, unbroken, halfway):
+    size = max((halfway / log).stat().st_size for log in ("metrics.jsonl", "episodes.jsonl"))
+    with toy_trainer(llama, halfway) as trainer, room_for(size + 10), pytest.raises(RunError, match=r"\.jsonl"):
+        trainer.step()
+    assert saved(halfway) == ["step_2", "step_4"]
+    assert outcome(run_toy(llama, halfway)) == outcome(unbroken)
+
+
+def test_a_run_that_diverges_does_not_save_over_its_last_good_checkpoint(llama, halfway):
+    overrides = ["steps=30", "checkpoint.every=null", "checkpoint.keep=1"]
+    with pytest.raises(RunError, match="finite"):
+        run_toy(llama, halfway, *overrides, reward=lambda response: 1e30)  # its square is past fp32
+    assert saved(halfway) == ["step_2", "step_4"]

@@ -1,0 +1,72 @@
+import shutil
+
+import pytest
+from runs.toy import hashes, outcome, run_toy, toy_trainer
+
+from greenroom import InputError
+
+
+def test_two_runs_cannot_share_a_folder(llama, tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "run")
+    with toy_trainer(llama, tmp_path / "run") as first:
+        for name in ("run", "link"):
+            with pytest.raises(InputError, match="another run is using"):
+                toy_trainer(llama, tmp_path / name)
+        first.step()
+    with toy_trainer(llama, tmp_path / "run") as second:
+        assert second.steps_done == 1
+
+
+def test_a_trainer_that_is_dropped_frees_its_folder(llama, halfway):
+    toy_trainer(llama, halfway).step()
+    with toy_trainer(llama, halfway) as trainer:
+        assert trainer.steps_done == 4
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "config.yaml", "metrics.jsonl", "checkpoints/step_9/manifest.json"])
+def test_a_folder_that_is_not_a_run_is_left_alone(llama, tmp_path, name):
+    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / name).write_text("model: mine\n")
+    before = hashes(tmp_path)
+    with pytest.raises(InputError, match="not a Greenroom run"):
+        toy_trainer(llama, tmp_path)
+    assert hashes(tmp_path) == before
+
+
+def test_a_shells_log_does_not_make_a_folder_foreign(llama, tmp_path):
+    for name in ("train.log", "slurm-1.out", ".DS_Store"):
+        (tmp_path / name).write_text("mine")
+    before = hashes(tmp_path)
+    assert hashes(run_toy(llama, tmp_path, "steps=1")).items() > before.items()
+
+
+def test_a_run_is_known_by_its_checkpoints_when_its_config_is_gone(llama, unbroken, halfway):
+    (halfway / "config.yaml").unlink()
+    assert outcome(run_toy(llama, halfway)) == outcome(unbroken)
+
+
+def test_a_trained_model_whose_checkpoints_were_cleared_is_not_overwritten(llama, unbroken, tmp_path):
+    run = shutil.copytree(unbroken, tmp_path / "run")
+    shutil.rmtree(run / "checkpoints")
+    before = hashes(run)
+    with pytest.raises(InputError, match="no checkpoint to resume from"):
+        toy_trainer(llama, run)
+    assert hashes(run) == before
+
+
+@pytest.mark.parametrize("name", ["file", "file/run", "x" * 300])
+def test_an_impossible_folder_is_refused(llama, tmp_path, name):
+    (tmp_path / "file").touch()
+    with pytest.raises(InputError, match="as output_dir"):
+        toy_trainer(llama, tmp_path / name)
+
+
+@pytest.mark.parametrize("fault", ["model", "weights", "data", "reward"])
+def test_bad_input_leaves_no_folder_behind(llama, tmp_path, fault):
+    model = shutil.copytree(llama, tmp_path / "model")
+    if fault == "weights":
+        (model / "model.safetensors").write_bytes(b"")
+    arguments = {"data": {"data": []}, "reward": {"reward": None}}.get(fault, {})
+    with pytest.raises(InputError):
+        toy_trainer(tmp_path / "missing" if fault == "model" else model, tmp_path / "runs" / "first", **arguments)
+    assert list(tmp_path.iterdir()) == [model]

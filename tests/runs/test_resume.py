@@ -1,0 +1,177 @@
+import json
+import logging
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+from runs.toy import ROWS, STEPS, hashes, lines, outcome, run_toy, saved, toy_config, toy_trainer, vowels, write_rows
+from tiny import save_tiny
+from transformers import AutoModelForTokenClassification
+
+from greenroom import InputError, train
+
+REPOSITORY = Path(__file__).parents[2]
+
+
+def test_the_toy_run_has_all_that_a_resume_could_lose(unbroken):
+    metrics, episodes = lines(unbroken / "metrics.jsonl"), lines(unbroken / "episodes.jsonl")
+    assert all(step["episodes/paused"] for step in metrics)
+    assert any(len(set(episode["steps"])) == 3 for episode in episodes)
+    assert [step["actor/updates"] for step in metrics] == [0, 0, 2, 2, 2, 2]
+    assert metrics[-1]["actor/lr"] < metrics[-2]["actor/lr"]
+    assert metrics[-1]["actor/kl_ref"] != 0
+    assert len(episodes) > 2 * len(ROWS) - 4  # the stream is on its second lap
+
+
+@pytest.mark.parametrize("step", range(1, STEPS))
+def test_a_run_resumed_after_any_step_is_bit_identical(llama, unbroken, tmp_path, step):
+    run_toy(llama, tmp_path, until=step)
+    assert outcome(run_toy(llama, tmp_path)) == outcome(unbroken)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["actor.kl_mode=loss", "advantage.cut=critic", "critic.warmup_steps=null", "actor.positive_lm_coef=0.1"],
+        ["advantage.estimator=grpo", "rollout.window=null"],
+        ["critic.head=reset", "dtype=bf16"],
+    ],
+)
+def test_a_run_resumed_after_every_step_is_bit_identical(llama, tmp_path, overrides):
+    overrides = [*overrides, "steps=4"]
+    for step in range(1, 5):
+        run_toy(llama, tmp_path / "broken", *overrides, until=step)
+    assert outcome(tmp_path / "broken") == outcome(run_toy(llama, tmp_path / "whole", *overrides))
+
+
+def test_a_run_killed_at_random_moments_is_bit_identical():
+    script = [sys.executable, REPOSITORY / "benchmarks" / "kill.py", "--kills", "4"]
+    result = subprocess.run(script, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "4 of 4 runs ended bit-identical" in result.stdout
+
+
+def test_steps_after_the_checkpoint_leave_the_logs_and_are_taken_again(llama, unbroken, halfway, caplog):
+    shutil.rmtree(halfway / "checkpoints" / "step_4")
+    for log in ("metrics.jsonl", "episodes.jsonl"):
+        with (halfway / log).open("a") as stream:
+            stream.write('{"step": 5, "torn')
+    with caplog.at_level(logging.INFO, "greenroom"):
+        assert outcome(run_toy(llama, halfway)) == outcome(unbroken)
+    assert "Resuming after step 2" in caplog.text
+    assert "Changed" not in caplog.text
+
+
+def test_a_run_with_no_checkpoint_yet_starts_again_under_any_settings(llama, unbroken, tmp_path):
+    run_toy(llama, tmp_path, "seed=7", until=1)
+    shutil.rmtree(tmp_path / "checkpoints" / "step_1")
+    assert outcome(run_toy(llama, tmp_path)) == outcome(unbroken)
+
+
+@pytest.mark.parametrize("overrides", [[], ["steps=3"], ["actor.lr=0.5"]])
+def test_a_finished_run_does_nothing(llama, unbroken, tmp_path, overrides, capsys):
+    run = shutil.copytree(unbroken, tmp_path / "run")
+    metrics = train(toy_config(llama, run, *overrides), reward=vowels, data=ROWS)
+    assert metrics == lines(run / "metrics.jsonl")[-1]
+    assert hashes(run) == hashes(unbroken)
+    assert "already finished" in capsys.readouterr().err
+
+
+def test_a_run_killed_after_its_last_save_still_gets_its_models(llama, unbroken, tmp_path):
+    run = shutil.copytree(unbroken, tmp_path / "run")
+    shutil.rmtree(run / "actor")
+    shutil.rmtree(run / "critic")
+    shutil.copytree(run / "checkpoints" / "step_4" / "critic", run / "critic")  # as before an extension
+    assert hashes(run_toy(llama, run)) == hashes(unbroken)
+
+
+def test_more_steps_extend_a_run(llama, tmp_path, caplog):
+    constant = ["actor.schedule=constant", "critic.schedule=constant"]
+    run_toy(llama, tmp_path / "extended", *constant, "steps=3")
+    run_toy(llama, tmp_path / "extended", *constant)
+    assert outcome(tmp_path / "extended") == outcome(run_toy(llama, tmp_path / "long", *constant))
+    assert "budgets both grow" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "seed=1",
+        "rollout.prompts=3",
+        "rollout.samples=1",
+        "rollout.max_new_tokens=4",
+        "data.shuffle=false",
+        "data.template=say {prompt}",
+        "data.system=be brief",
+        "advantage.estimator=grpo rollout.window=null",
+    ],
+)
+def test_a_change_that_would_spoil_the_saved_state_is_refused_by_name(llama, halfway, change):
+    before = hashes(halfway)
+    with pytest.raises(InputError, match=change.partition("=")[0]):
+        toy_trainer(llama, halfway, *([change] if change.startswith("data") else change.split()))
+    assert hashes(halfway) == before
+
+
+def test_other_rows_or_another_model_are_refused(llama, halfway, tmp_path):
+    before = hashes(halfway)
+    with pytest.raises(InputError, match=r"data\.train"):
+        toy_trainer(llama, halfway, data=ROWS[::-1])
+    with pytest.raises(InputError, match="model from"):
+        toy_trainer(save_tiny(tmp_path / "other", seed=1), halfway)
+    assert hashes(halfway) == before
+
+
+def test_a_model_replaced_where_it_lies_is_refused(tmp_path):
+    run_toy(save_tiny(tmp_path / "model"), tmp_path / "run", until=1)
+    with pytest.raises(InputError, match="model has other files"):
+        toy_trainer(save_tiny(tmp_path / "model", seed=1), tmp_path / "run")
+
+
+def test_the_model_and_the_data_may_move(llama, unbroken, tmp_path):
+    here, there = tmp_path / "here", tmp_path / "there"
+    shutil.copytree(llama, here / "model")
+    run_toy(here / "model", here / "run", f"data.train={write_rows(here / 'rows.jsonl')}", data=None, until=3)
+    here.rename(there)
+    run_toy(there / "model", there / "run", f"data.train={there / 'rows.jsonl'}", data=None)
+    assert outcome(there / "run") == outcome(unbroken)
+
+
+def test_a_harmless_change_is_reported_and_applied(llama, halfway, caplog):
+    run_toy(llama, halfway, "actor.lr=0", "rollout.window=2", "rollout.max_new_tokens=12", "critic.epochs=1")
+    assert "Changed actor.lr from 0.001 to 0.0, as of step 5" in caplog.text
+    weights = hashes(halfway / "checkpoints" / "step_4" / "actor")["model.safetensors"]
+    assert hashes(halfway / "actor")["model.safetensors"] == weights
+    assert all(step["tokens/sampled"] <= 2 * 4 for step in lines(halfway / "metrics.jsonl")[4:])
+    assert yaml.safe_load((halfway / "config.yaml").read_text())["actor"]["lr"] == 0
+
+
+def test_a_resume_wins_over_the_critics_warm_start(llama, tmp_path, caplog):
+    critic = save_tiny(tmp_path / "critic", seed=3, kind=AutoModelForTokenClassification, num_labels=1)
+    whole = run_toy(llama, tmp_path / "whole", f"critic.model={critic}")
+    broken = run_toy(llama, tmp_path / "broken", f"critic.model={critic}", until=2)
+    shutil.rmtree(critic)
+    run_toy(llama, broken, f"critic.model={critic}", until=4)
+    assert "no effect" not in caplog.text
+    run_toy(llama, broken, f"critic.model={llama}")
+    assert "no effect" in caplog.text
+    assert outcome(broken) == outcome(whole)
+    recorded = yaml.safe_load((broken / "config.yaml").read_text())
+    assert (recorded["model"], recorded["critic"]["model"]) == (llama, critic)
+
+
+def test_a_checkpoint_in_format_1_still_resumes(tmp_path):
+    kept = shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "kept")
+    state = json.loads((kept / "run" / "checkpoints" / "step_3" / "state.json").read_text())
+    assert state["metrics"]["episodes/paused"]
+    run_toy(kept / "model", kept / "run")
+
+    # What the unbroken run went on to do. Another machine rounds otherwise, but not enough to change a token.
+    expected = json.loads((kept / "expected.json").read_text())
+    assert [[e["id"], e["step"], e["response"]] for e in lines(kept / "run" / "episodes.jsonl")] == expected["episodes"]
+    last = lines(kept / "run" / "metrics.jsonl")[-1]
+    assert {name: last[name] for name in expected["last"]} == pytest.approx(expected["last"], rel=1e-4)
+    assert saved(kept / "run") == ["step_4", "step_6"]

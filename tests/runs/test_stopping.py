@@ -1,0 +1,127 @@
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+import pytest
+import torch
+from runs.toy import ROWS, lines, outcome, run_toy, saved, toy_config, toy_trainer, vowels, write_rows
+
+from greenroom import InputError, train
+
+BOTH = pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=["SIGTERM", "SIGINT"])
+
+
+@contextmanager
+def signalled(*numbers, training):
+    """Send real signals from inside the first forward pass that trains, or the second that doesn't."""
+    pending, passes = list(numbers), []
+
+    def send(module, inputs):
+        if isinstance(module, torch.nn.Embedding) and torch.is_grad_enabled() == training:
+            passes.append(module)
+            while pending and (training or len(passes) == 2):
+                signal.raise_signal(pending.pop(0))
+                time.sleep(0.06 * bool(pending))
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(send):
+        yield
+    assert not pending
+
+
+@contextmanager
+def ends_as(number):
+    with pytest.raises(KeyboardInterrupt if number == signal.SIGINT else SystemExit) as raised:
+        yield
+    assert number == signal.SIGINT or raised.value.code == 143
+
+
+@BOTH
+@pytest.mark.parametrize(("training", "boundary"), [(False, 2), (True, 3)], ids=["sampling", "training"])
+def test_a_signal_saves_at_a_step_boundary(llama, unbroken, tmp_path, number, training, boundary):
+    handlers = signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
+    trainer = toy_trainer(llama, tmp_path, "checkpoint.every=null")
+    trainer.step()
+    trainer.step()
+    with signalled(number, training=training), ends_as(number):
+        trainer.step()
+    assert saved(tmp_path) == [f"step_{boundary}"]
+    assert len(lines(tmp_path / "metrics.jsonl")) == boundary
+    assert (signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)) == handlers
+    assert outcome(run_toy(llama, tmp_path)) == outcome(unbroken)
+
+
+def test_a_signal_in_the_first_step_has_nothing_to_save(llama, unbroken, tmp_path):
+    trainer = toy_trainer(llama, tmp_path)
+    with signalled(signal.SIGTERM, training=False), ends_as(signal.SIGTERM):
+        trainer.step()
+    assert saved(tmp_path) == []
+    assert outcome(run_toy(llama, tmp_path)) == outcome(unbroken)
+
+
+def test_a_reward_cannot_swallow_a_signal(llama, unbroken, halfway):
+    def careless(response):
+        with suppress(BaseException):
+            signal.raise_signal(signal.SIGTERM)
+        return -1.0
+
+    with ends_as(signal.SIGTERM):
+        train(toy_config(llama, halfway), reward=careless, data=ROWS)
+    assert outcome(run_toy(llama, halfway)) == outcome(unbroken)
+
+
+def test_a_signal_during_an_evaluation_saves_that_step_with_its_score(llama, tmp_path):
+    def reward(prompt):
+        if prompt == "held out":
+            signal.raise_signal(signal.SIGTERM)
+        return 1.0
+
+    held_out = write_rows(tmp_path / "eval.jsonl", [{"prompt": "held out"}])
+    with ends_as(signal.SIGTERM):
+        run_toy(llama, tmp_path / "run", f"data.eval={held_out}", "eval.every=3", reward=reward)
+    assert saved(tmp_path / "run") == ["step_2", "step_3"]
+    assert lines(tmp_path / "run" / "metrics.jsonl")[-1]["eval/reward"] == 1
+
+
+@BOTH
+def test_a_second_ctrl_c_leaves_without_saving(llama, unbroken, halfway, number):
+    with signalled(number, signal.SIGINT, training=True), ends_as(signal.SIGINT):
+        run_toy(llama, halfway)
+    assert saved(halfway) == ["step_2", "step_4"]
+    assert outcome(run_toy(llama, halfway)) == outcome(unbroken)
+
+
+def test_a_second_sigterm_does_not_spoil_the_save(llama, halfway):
+    with signalled(signal.SIGTERM, signal.SIGTERM, training=True), ends_as(signal.SIGTERM):
+        run_toy(llama, halfway)
+    assert saved(halfway) == ["step_4", "step_5"]
+
+
+def test_a_run_works_off_the_main_thread(llama, unbroken, halfway):
+    with ThreadPoolExecutor(1) as threads:
+        threads.submit(train, toy_config(llama, halfway), reward=vowels, data=ROWS).result()
+    assert outcome(halfway) == outcome(unbroken)
+
+
+def test_a_time_limit_saves_and_stops_but_always_after_some_progress(llama, unbroken, halfway, capsys):
+    config = toy_config(llama, halfway, "checkpoint.time_limit=0.001")
+    assert train(config, reward=vowels, data=ROWS)["step"] == 5
+    assert saved(halfway) == ["step_4", "step_5"]
+    assert not (halfway / "actor").exists()
+    assert "Stopped by checkpoint.time_limit, with step 5 saved" in capsys.readouterr().err
+    train(config, reward=vowels, data=ROWS)
+    assert outcome(halfway) == outcome(unbroken)
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [("90", 90), ("90m", 5400), ("1.5H", 5400), ("03:50:00", 13800), ("3:50:00", 13800), ("1-00:00:01", 86401)],
+)
+def test_a_time_limit_reads_as_people_write_it(text, seconds):
+    assert toy_config("model", "run", f"checkpoint.time_limit={text}").checkpoint.time_limit == seconds
+
+
+@pytest.mark.parametrize("text", ["soon", "0", "-5", "true", "4 weeks", "1:99:00"])
+def test_a_senseless_time_limit_is_refused(text):
+    with pytest.raises(InputError, match="time_limit"):
+        toy_config("model", "run", f"checkpoint.time_limit={text}")
