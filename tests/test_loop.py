@@ -147,9 +147,8 @@ def test_a_failed_episode_is_counted_and_reaches_no_loss(llama):
 
 
 def test_capped_episodes_can_be_left_out(llama):
-    report = loop_for(
-        llama, {"rollout.train_capped": False}, reward=lambda response: 1 + 9 * (response[-1:] not in "aei")
-    ).step(1)
+    settings = {"rollout.train_capped": False, "rollout.prompts": 10}
+    report = loop_for(llama, settings, reward=lambda response: 1 + 9 * (response[-1:] not in "aei")).step(1)
     stopped = [each for each in report.ended if each.status == "stop"]
     assert 0 < len(stopped) < len(report.ended)
     expected = sum(each.reward**2 / 2 * len(each.actions) for each in stopped) / sum(

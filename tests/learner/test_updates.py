@@ -81,9 +81,10 @@ def test_an_fp16_overflow_is_tried_again_at_a_lower_scale(llama, tmp_path):
 
 
 def test_non_finite_updates_are_skipped_and_several_in_a_row_end_the_run(llama):
-    rewards = [1.0, *[1e30] * (MAX_BAD_UPDATES - 1), 1.0, *[1e30] * MAX_BAD_UPDATES]  # whose square overflows
+    rewards = [1e-20, *[1e10] * (MAX_BAD_UPDATES - 1), 1e-20, *[1e10] * MAX_BAD_UPDATES]
     now = []
-    loop = loop_for(llama, {"steps": len(rewards)}, reward=lambda: now[-1])
+    weighted = {"function": lambda: now[-1], "weight": 1e20}  # 1, or a number whose square overflows
+    loop = loop_for(llama, {"steps": len(rewards)}, reward=weighted)
     for step, reward in enumerate(rewards[:-1], 1):
         now.append(reward)
         before = weights(loop.critic)

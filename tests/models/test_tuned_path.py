@@ -91,14 +91,14 @@ def test_decoding_equals_the_stock_model_as_sequences_come_and_go(family):
     policy, model, draw = network(family, row_tokens=16), stock(family), random.Random(0)
     waiting, live = forest(0, 12), []
     with decoding(policy, slots=4, capacity=40) as decoder:
-        for _ in range(14):
+        for turn in range(14):
             logits = [decoder.extend([each[-1] for each in live])] if live else []
             if admitted := waiting[: 4 - len(live)]:
                 logits.append(decoder.admit(admitted))
                 waiting, live = waiting[len(admitted) :], live + admitted
             expected = torch.stack([model(torch.tensor([each])).logits[0, -1] for each in live])
             torch.testing.assert_close(torch.cat(logits).log_softmax(-1), expected.log_softmax(-1), atol=2e-5, rtol=0)
-            kept = draw.sample(range(len(live)), max(len(live) - (draw.random() < 0.5), 1))
+            kept = draw.sample(range(len(live)), max(len(live) - turn % 2, 1))
             decoder.keep(kept)
             live = [[*live[slot], draw.randrange(2, 50)] for slot in kept]
     assert not waiting

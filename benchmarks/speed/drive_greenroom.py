@@ -1,0 +1,60 @@
+"""Time Greenroom on one workload, and print one line of JSON."""
+
+import json
+import time
+from typing import Any
+
+from workloads import KL_COEF, LEARNING_RATE, MODEL, WORKLOADS, driver_arguments, peak_gib, questions
+
+from greenroom.build import build
+from greenroom.config import Config, load_config
+from greenroom.plan import make_plan
+
+PHASES = ("rollout", "reference", "critic", "actor")
+
+
+def free_reward(response: str) -> float:
+    return len(response) % 2
+
+
+def config_for(workload: str, steps: int, dtype: str) -> dict[str, Any]:
+    return {
+        "model": MODEL,
+        "steps": steps,
+        "device": "cpu",
+        "dtype": dtype,
+        "data": {"shuffle": False},
+        "scoring": {"workers": 0},
+        "rollout": vars(WORKLOADS[workload]),
+        "actor": {"lr": LEARNING_RATE, "kl_coef": KL_COEF, "kl_mode": "reward"},
+        "critic": {"lr": LEARNING_RATE},
+    }
+
+
+def measure(config: Config, prompts: list[str]) -> dict[str, Any]:
+    plan = make_plan(config, free_reward, prompts)
+    loop = build(plan)
+    started = time.perf_counter()
+    reports = [loop.step(step) for step in range(1, config.steps + 1)]
+    return {
+        "seconds": time.perf_counter() - started,
+        "tokens": sum(report.metrics["tokens/sampled"] for report in reports),
+        "peak_gib": peak_gib(),
+        "planned_gib": plan.memory_gib,
+        "cache_gib": plan.config.compute.cache_gib,
+        "logprob_gap": max(report.metrics["actor/logprob_gap"] for report in reports),
+        "phases": {phase: sum(report.metrics[f"time/{phase}"] for report in reports) for phase in PHASES},
+        "episodes": [[(each.tokens, len(each.actions)) for each in report.ended] for report in reports],
+    }
+
+
+def main() -> None:
+    parser = driver_arguments(__doc__)
+    parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE", help="changes to the workload's config")
+    asked = parser.parse_args()
+    config = load_config(config_for(asked.workload, asked.steps, asked.dtype), asked.set)
+    print(json.dumps(measure(config, questions(asked.gsm8k))))
+
+
+if __name__ == "__main__":
+    main()

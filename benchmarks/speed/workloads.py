@@ -1,0 +1,40 @@
+"""The two workloads, as both trainers' drivers see them. This file imports nothing that either environment lacks."""
+
+import argparse
+import json
+import resource
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+KL_COEF = 0.05
+LEARNING_RATE = 1e-8  # so that lengths don't drift
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompts: int
+    samples: int
+    max_new_tokens: int
+
+
+WORKLOADS = {"reasoning": Workload(2, 8, 256), "short": Workload(16, 1, 32)}
+
+
+def driver_arguments(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("gsm8k", type=Path, help="GSM8K's train.jsonl")
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--dtype", choices=["fp32", "bf16"], default="fp32")
+    return parser
+
+
+def questions(gsm8k: Path) -> list[str]:
+    with gsm8k.open(encoding="utf-8-sig") as lines:
+        return [json.loads(line)["question"] for line in lines if line.strip()]
+
+
+def peak_gib() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
