@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from greenroom.config import Config
 from greenroom.config.training import AdvantageConfig
 from greenroom.data import PromptStream
+from greenroom.environments.referee import Referee
 from greenroom.learner.actor import Actor, Reference
 from greenroom.learner.critic import Critic
 from greenroom.learner.meter import Meter
@@ -18,10 +19,12 @@ from greenroom.learner.role import NetworkT
 from greenroom.loop import Loop
 from greenroom.models import lora
 from greenroom.models.critic import load_critic
+from greenroom.models.formats.adapter import is_adapter
 from greenroom.models.loading import load_policy, stop_ids
 from greenroom.models.networks import PolicyNetwork, ValueNetwork
 from greenroom.models.probe import choose_path
 from greenroom.plan import Plan, make_plan
+from greenroom.plan.hardware import keep_freed_memory
 from greenroom.rewards.scorer import Scorer
 from greenroom.rollout.engine import Engine, StopRule
 from greenroom.rollout.evaluation import Evaluation
@@ -34,6 +37,8 @@ ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 def build(plan: Plan, interruptible: Callable[[], AbstractContextManager[object]] = nullcontext) -> Loop:
     config = plan.config
+    if plan.compute.device.type == "cpu":
+        keep_freed_memory()
     stage = Stage(plan.compute.device, offload=config.offload is True)
     base = _owned(load_policy(config.model)).requires_grad_(False) if config.actor.lora else None
     actor = Actor(_policy_network(plan, base), stage, plan.clocks["actor"], config.actor, config.rollout.temperature)
@@ -53,6 +58,7 @@ def build(plan: Plan, interruptible: Callable[[], AbstractContextManager[object]
         reference.network.use_tuned_path(actor.network.tuned)
 
     player = _player(plan, actor.network)
+    slots = config.rollout.prompts * config.rollout.samples
     stream = PromptStream(plan.prompts, config.seed, config.data.shuffle)
     return Loop(
         config=config,
@@ -60,7 +66,7 @@ def build(plan: Plan, interruptible: Callable[[], AbstractContextManager[object]
         actor=actor,
         critic=critic,
         reference=reference,
-        evaluation=plan.eval_prompts and Evaluation(plan.eval_prompts, player, config.eval, config.seed),
+        evaluation=plan.eval_prompts and Evaluation(plan.eval_prompts, player, config.eval, config.seed, slots),
         meter=Meter(stage),
         interruptible=interruptible,
         close=player.close,
@@ -86,20 +92,20 @@ def _policy_network(plan: Plan, base: PreTrainedModel | None) -> PolicyNetwork:
             _owned(load_policy(str(plan.weights / "actor" if plan.weights else config.model))), plan.compute
         )
     model = lora.twin(base)
-    adapter = lora.add_adapter(model.base_model, config.actor.lora, config.model, config.seed)
+    adapter = lora.add_adapter(
+        model, config.actor.lora, None if is_adapter(config.model) else config.model, config.seed
+    )
     return _adapted(PolicyNetwork(model, plan.compute), adapter, plan, "actor")
 
 
 def _value_network(plan: Plan, base: PreTrainedModel | None) -> ValueNetwork:
     assert plan.critic
-    config, model = plan.config, _owned(load_critic(plan.critic))
+    config, model = plan.config, _owned(load_critic(plan.critic, resuming=plan.weights is not None))
     if config.critic.lora is None:
         return ValueNetwork(model, plan.compute)
     if base is not None:
         lora.share_equal_weights(model.backbone, base.base_model)
-    adapter = lora.add_adapter(
-        model.backbone, config.critic.lora, str(config.critic.model), config.seed + 1, model.head
-    )
+    adapter = lora.add_adapter(model, config.critic.lora, plan.critic.adapter_base, config.seed + 1)
     return _adapted(ValueNetwork(model, plan.compute), adapter, plan, "critic")
 
 
@@ -121,6 +127,8 @@ def _player(plan: Plan, policy: PolicyNetwork) -> Player:
     config, tokenizer = plan.config, plan.tokenizer
     stop = StopRule(stop_ids(config.model, tokenizer), config.rollout.stop, tokenizer)
     scorer = Scorer(plan.rewards, config.scoring, tokenizer, config.device, config.seed)
-    return Player(
-        Engine(policy, stop, plan.cache_tokens), scorer, tokenizer, config.rollout.max_new_tokens, plan.context
+    referee = plan.environment and Referee(
+        plan.environment, config.scoring, plan.prompts.encoder, tokenizer, plan.context
     )
+    engine = Engine(policy, stop, plan.cache_tokens)
+    return Player(engine, scorer, tokenizer, config.rollout.max_new_tokens, plan.context, referee)

@@ -1,4 +1,4 @@
-"""Causal language models and tokenizers, from a hub id or a folder. No checkpoint's own code is ever run."""
+"""Causal language models, whole or as adapters, from a hub id or a folder. No checkpoint's own code is ever run."""
 
 import pickle
 from collections.abc import Iterator
@@ -21,6 +21,9 @@ from transformers import (
 from transformers.utils import logging as transformers_logging
 
 from greenroom.errors import InputError
+from greenroom.models.formats.adapter import base_of, merge_into_policy, open_adapter
+from greenroom.models.formats.checkpoint import StoredAdapter, read_all
+from greenroom.models.formats.files import has_file, list_tensors
 
 
 @contextmanager
@@ -54,16 +57,24 @@ def load_config(name: str) -> PreTrainedConfig:
         return AutoConfig.from_pretrained(name, trust_remote_code=False)
 
 
+def load_architecture(name: str) -> PreTrainedConfig:
+    """The model's config, or its base's if it is an adapter that has none."""
+    return load_config(_owner(name, "config.json"))
+
+
 def load_policy_config(name: str) -> PreTrainedConfig:
-    config = load_config(name)
+    config = load_architecture(name)
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
         raise InputError(f"{name} is a {config.model_type} model. Set `model` to a causal language model.")
+    open_adapter(name)  # one that can't be merged is refused before any weight is read
     return config
 
 
 def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
     with _reading("tokenizer", name):
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(
+            _owner(name, "tokenizer_config.json", "tokenizer.json"), trust_remote_code=False
+        )
     # Where the files are missing, transformers makes an empty tokenizer of the family's class.
     if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
         raise InputError(f"{name} has no tokenizer. Save the model's tokenizer into the same folder.")
@@ -71,17 +82,35 @@ def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
 
 
 def load_policy(name: str) -> PreTrainedModel:
-    """The model in fp32 on the CPU, with dropout off."""
+    """The model in fp32 on the CPU, with dropout off and any adapter merged in."""
     with _reading("weights", name):
-        model, report = AutoModelForCausalLM.from_pretrained(
-            name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True, ignore_mismatched_sizes=True
-        )
+        if adapter := open_adapter(name):
+            return _load_merged(adapter).requires_grad_().eval()
+        return _load_whole(name, AutoModelForCausalLM, name, trust_remote_code=False).eval()
+
+
+def _load_merged(adapter: StoredAdapter) -> PreTrainedModel:
+    # Given a folder, transformers would apply an adapter that it finds there, and import any module that this names.
+    base = base_of(adapter.name)
+    with torch.device("meta"):
+        blank = AutoModelForCausalLM.from_config(load_architecture(adapter.name), trust_remote_code=False)
+    with torch.random.fork_rng(devices=[]):
+        model = _load_whole(base, type(blank), None, config=blank.config, state_dict=read_all(list_tensors(base)))
+        merge_into_policy(adapter, model)
+    model.generation_config = _generation_config(adapter.name) or model.generation_config
+    return model
+
+
+def _load_whole(name: str, kind: Any, source: str | None, **options: Any) -> PreTrainedModel:
+    model, report = kind.from_pretrained(
+        source, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True, **options
+    )
     if unfilled := sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}):
         raise InputError(
             f"{name} lacks {len(unfilled)} of its model's tensors, or has them in another shape: "
             f"{', '.join(unfilled[:5])}. Set `model` to a whole causal language model."
         )
-    return model.eval()
+    return model
 
 
 def context_length(config: PreTrainedConfig) -> int | None:
@@ -91,8 +120,17 @@ def context_length(config: PreTrainedConfig) -> int | None:
 
 def stop_ids(name: str, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:
     """Every id that ends a response. Nothing else is taken from the model's generation config."""
-    sources: list[Any] = [tokenizer, load_config(name).get_text_config()]
-    with suppress(OSError), quiet_transformers():
-        sources.append(GenerationConfig.from_pretrained(name))
+    sources = tokenizer, load_architecture(name).get_text_config(), _generation_config(name)
     found = [getattr(source, "eos_token_id", None) for source in sources]
     return frozenset(each for ids in found if ids is not None for each in (ids if isinstance(ids, list) else [ids]))
+
+
+def _generation_config(name: str) -> GenerationConfig | None:
+    with suppress(OSError), quiet_transformers():
+        return GenerationConfig.from_pretrained(_owner(name, "generation_config.json"))
+    return None
+
+
+def _owner(name: str, *files: str) -> str:
+    """Where to read these files: an adapter borrows from its base those that it lacks."""
+    return name if any(has_file(name, file) for file in files) else base_of(name)

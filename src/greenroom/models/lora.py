@@ -6,10 +6,10 @@ no update can reach the wrong one.
 
 import copy
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -17,8 +17,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from greenroom.config.training import LoraConfig
-from greenroom.errors import RunError
+from greenroom.errors import InputError
+from greenroom.models.critic import ValueModel, head_name
+from greenroom.models.formats.adapter import WRAPPER, check_base, record_base, sample_of
+from greenroom.models.formats.checkpoint import refusing
 from greenroom.models.kernels import linear_layers, weight_and_bias
+from greenroom.models.loading import quiet_transformers
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 _WEIGHTS = "adapter_model.safetensors"
 
@@ -27,55 +33,75 @@ _WEIGHTS = "adapter_model.safetensors"
 class Adapter:
     config: Any  # peft's
     tensors: dict[str, nn.Parameter]  # by their names in peft's file
+    base_sample: dict[str, float]
+    nameless_base: PreTrainedModel | ValueModel | None  # is saved in the same folder, where transformers looks first
 
     def save(self, folder: Path) -> None:
+        if self.nameless_base is not None:
+            with quiet_transformers():
+                self.nameless_base.save_pretrained(folder)
         self.config.save_pretrained(str(folder))
-        save_file(
-            {name: each.detach().cpu() for name, each in self.tensors.items()}, folder / _WEIGHTS, {"format": "pt"}
-        )
+        tensors = {name: each.detach().cpu() for name, each in self.tensors.items()}
+        save_file(tensors, folder / _WEIGHTS, {"format": "pt"})
+        record_base(folder, self.base_sample)
 
     @torch.no_grad()
     def load(self, folder: Path) -> None:
+        check_base(str(folder), self.base_sample)
         saved = load_file(folder / _WEIGHTS)
-        if saved.keys() != self.tensors.keys():
-            raise RunError(
-                f"The adapter in {folder} is for another base model. Restore the one that the run began with."
-            )
+        if _shapes(saved) != _shapes(self.tensors):
+            raise InputError(f"the adapter {folder} is for another architecture. Put back its base as it was.")
         for name, parameter in self.tensors.items():
             parameter.copy_(saved[name])
 
 
-def add_adapter(
-    backbone: PreTrainedModel, lora: LoraConfig, base: str, seed: int, head: nn.Linear | None = None
-) -> Adapter:
-    """Put an adapter on each linear layer of `backbone`, and freeze the rest. A value `head` is saved with it."""
-    import peft
+def add_adapter(model: PreTrainedModel | ValueModel, lora: LoraConfig, base: str | None, seed: int) -> Adapter:
+    """Put an adapter on each linear layer of the backbone, and freeze all else but a value head.
 
-    linear = set(linear_layers(backbone))
-    config = peft.LoraConfig(
-        r=lora.rank,
-        lora_alpha=lora.alpha or 2 * lora.rank,
-        target_modules=sorted({name.rpartition(".")[2] for name, each in backbone.named_modules() if each in linear}),
-    )
-    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):  # it warns of GPT-2's layout
-        torch.default_generator.manual_seed(seed % 2**63)
-        peft.inject_adapter_in_model(config, backbone)
-    backbone.eval()
+    `base` is the name by which transformers loads `model` as it is now, if there is one.
+    """
+    backbone = model.backbone if isinstance(model, ValueModel) else model.base_model
+    sample, nameless_base = sample_of(backbone), None if base else twin(model)
+    config = _inject(backbone, lora, seed)
+    config.base_model_name_or_path, config.task_type = base, "CAUSAL_LM"
     tensors = {
         f"{backbone.base_model_prefix}.{name.replace('.default.', '.')}": parameter
         for name, parameter in backbone.named_parameters()
         if parameter.requires_grad
     }
+    if isinstance(model, ValueModel):
+        head = head_name(backbone.config)
+        tensors |= {f"{head}.{name}": parameter for name, parameter in model.head.named_parameters()}
+        config.task_type, config.modules_to_save = "TOKEN_CLS", [head]
+    return Adapter(config, {WRAPPER + name: each for name, each in tensors.items()}, sample, nameless_base)
+
+
+def _inject(backbone: PreTrainedModel, lora: LoraConfig, seed: int) -> Any:
+    """Returns the config to save."""
+    import peft
+
+    # With its parent's name: peft takes a bare `down_proj` to mean a mixture's stacked experts too.
+    linear = set(linear_layers(backbone))
+    targets = {".".join(name.split(".")[-2:]) for name, each in backbone.named_modules() if each in linear}
+    config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha or 2 * lora.rank, target_modules=list(targets))
+    with (
+        refusing(f"peft can't put LoRA on this {backbone.config.model_type} model; train it with lora=null"),
+        torch.random.fork_rng(devices=[]),
+        warnings.catch_warnings(action="ignore"),  # it warns of GPT-2's transposed weights, and handles them
+    ):
+        torch.default_generator.manual_seed(seed % 2**63)
+        peft.inject_adapter_in_model(config, backbone)
+    backbone.eval()
     config = copy.deepcopy(config)
-    config.base_model_name_or_path, config.task_type = base, "CAUSAL_LM"
-    config.target_modules = sorted(config.target_modules)  # a set would be saved in another order each time
-    if head is not None:
-        tensors |= {f"score.{name}": parameter for name, parameter in head.named_parameters()}
-        config.task_type, config.modules_to_save = "TOKEN_CLS", ["score"]
-    return Adapter(config, {f"base_model.model.{name}": parameter for name, parameter in tensors.items()})
+    config.target_modules = sorted(targets)  # a set would be saved in another order each time
+    return config
 
 
-def twin(model: PreTrainedModel) -> PreTrainedModel:
+def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in tensors.items()}
+
+
+def twin(model: ModuleT) -> ModuleT:
     """Another module tree over the same tensors."""
     return copy.deepcopy(model, memo={id(parameter): parameter for parameter in model.parameters()})
 

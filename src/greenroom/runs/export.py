@@ -1,9 +1,13 @@
-"""Hugging Face folders from a checkpoint. They are copies of its files, so no model is loaded."""
+"""Hugging Face folders from a checkpoint. They are copies of its files, unless an adapter is to be merged."""
 
 import json
 import logging
 import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from greenroom.errors import InputError
 from greenroom.runs.checkpoint import MANIFEST, Checkpoint, newest_whole
@@ -15,7 +19,7 @@ _STAMP = "trained.json"
 _WHAT_TO_NAME = "Name a run's output_dir, or one of its checkpoints/step_N."
 
 
-def export_checkpoint(source: Path, destination: Path, best: bool = False) -> list[Path]:
+def export_checkpoint(source: Path, destination: Path, best: bool = False, merge: bool = False) -> list[Path]:
     """Write each role of a checkpoint, or of a run's newest or best one, as a folder under `destination`."""
     try:
         checkpoint = _choose(source, best)
@@ -29,24 +33,63 @@ def export_checkpoint(source: Path, destination: Path, best: bool = False) -> li
     except OSError as error:
         raise InputError(f"can't make the folder {destination}: {error.strerror}. Export to another one.") from error
     log.info("Exporting step %d, from %s.", checkpoint.state.step, checkpoint.path)
-    copy_roles(checkpoint, destination)
+    loaders = _adapter_loaders(checkpoint) if merge else {}
+    for role in checkpoint.roles:
+        if role in loaders:
+            _merge_role(checkpoint, role, destination, loaders[role]())
+        else:
+            _copy_role(checkpoint, role, destination)
     return folders
 
 
 def copy_roles(checkpoint: Checkpoint, destination: Path) -> None:
     """Bring `actor/` and `critic/` up to the checkpoint's step. A folder that is there already is left alone."""
-    stamp = json.dumps({"step": checkpoint.state.step})
     for role in checkpoint.roles:
-        folder = destination / role
-        if (folder / _STAMP).is_file() and (folder / _STAMP).read_bytes() == stamp.encode():
-            continue
-        with publishing(folder) as draft:
-            for name in checkpoint.files:
-                if name.startswith(f"{role}/"):
-                    copy = draft / name.removeprefix(f"{role}/")
-                    copy.parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copyfile(checkpoint.path / name, copy)
-            (draft / _STAMP).write_text(stamp)
+        stamp = destination / role / _STAMP
+        if not stamp.is_file() or stamp.read_bytes() != _stamp(checkpoint):
+            _copy_role(checkpoint, role, destination)
+
+
+def _stamp(checkpoint: Checkpoint) -> bytes:
+    return json.dumps({"step": checkpoint.state.step}).encode()
+
+
+@contextmanager
+def _stamped(folder: Path, checkpoint: Checkpoint) -> Iterator[Path]:
+    with publishing(folder) as draft:
+        yield draft
+        (draft / _STAMP).write_bytes(_stamp(checkpoint))
+
+
+def _copy_role(checkpoint: Checkpoint, role: str, destination: Path) -> None:
+    with _stamped(destination / role, checkpoint) as draft:
+        for name in checkpoint.files:
+            if name.startswith(f"{role}/"):
+                copy = draft / name.removeprefix(f"{role}/")
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(checkpoint.path / name, copy)
+
+
+def _adapter_loaders(checkpoint: Checkpoint) -> dict[str, Callable[[], Any]]:
+    """For each role that is an adapter, what loads it merged. A base that is gone is refused before any is written."""
+    from greenroom.models.critic import inspect_critic, load_critic
+    from greenroom.models.formats.adapter import is_adapter
+    from greenroom.models.loading import load_policy
+
+    actor, critic = str(checkpoint.path / "actor"), str(checkpoint.path / "critic")
+    loaders: dict[str, Callable[[], Any]] = {"actor": partial(load_policy, actor)} if is_adapter(actor) else {}
+    if "critic" in checkpoint.roles and is_adapter(critic):
+        loaders["critic"] = partial(load_critic, inspect_critic(critic, actor, "keep"))
+    return loaders
+
+
+def _merge_role(checkpoint: Checkpoint, role: str, destination: Path, model: Any) -> None:
+    from greenroom.models.loading import load_tokenizer, quiet_transformers
+
+    tokenizer = load_tokenizer(str(checkpoint.path / role))
+    with _stamped(destination / role, checkpoint) as draft, quiet_transformers():
+        model.save_pretrained(draft)
+        tokenizer.save_pretrained(draft)
 
 
 def _choose(source: Path, best: bool) -> Checkpoint:

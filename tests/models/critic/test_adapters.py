@@ -2,11 +2,6 @@ import sys
 
 import pytest
 import torch
-from peft import IA3Config, LoHaConfig, LoKrConfig, LoraConfig, get_peft_model
-from transformers import AutoModel, AutoModelForCausalLM, AutoModelForTokenClassification
-
-from greenroom.errors import InputError
-from greenroom.models.critic import inspect_critic
 from models.critic.checkpoints import (
     IDS,
     assert_fresh,
@@ -18,7 +13,12 @@ from models.critic.checkpoints import (
     noise,
     plain_values,
 )
+from peft import IA3Config, LoHaConfig, LoKrConfig, LoraConfig, get_peft_model
 from tiny import save_tiny, tiny_model
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForTokenClassification
+
+from greenroom.errors import InputError
+from greenroom.models.critic import inspect_critic
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 

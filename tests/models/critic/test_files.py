@@ -4,11 +4,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModel, AutoModelForTokenClassification
-
-from greenroom.errors import InputError
-from greenroom.models.critic import files, inspect_critic, load_critic
 from models.critic.checkpoints import (
     IDS,
     Trap,
@@ -19,7 +14,13 @@ from models.critic.checkpoints import (
     load,
     noise,
 )
+from safetensors.torch import load_file
 from tiny import save_tiny, tiny_model
+from transformers import AutoConfig, AutoModel, AutoModelForTokenClassification
+
+from greenroom.errors import InputError
+from greenroom.models.critic import inspect_critic, load_critic
+from greenroom.models.formats import files
 
 LAYOUTS = ["safetensors", "safetensors shards", "bin", "bin shards", "legacy bin"]
 
@@ -169,7 +170,7 @@ def test_weights_on_the_hub_are_downloaded_only_when_needed(tmp_path, monkeypatc
         parse_safetensors_file_metadata=header,
     )
     monkeypatch.setattr(files, "hub", hub)
-    monkeypatch.setattr("greenroom.models.critic.source.load_config", lambda _: model.config)
+    monkeypatch.setattr("greenroom.models.loading.load_config", lambda _: model.config)
     source = inspect_critic("owner/critic", llama, "keep")
     assert any(Path(file).suffix == ".safetensors" for file in downloaded) != serves_headers
     assert_values(load_critic(source), model(IDS).logits[..., 0])

@@ -2,12 +2,6 @@ import random
 
 import pytest
 import torch
-from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
-
-from greenroom.errors import InputError
-from greenroom.models.critic import inspect_critic, load_critic
-from greenroom.models.critic.checkpoint import Stored
-from greenroom.models.critic.head import HEAD_NAMES, decide_head
 from models.critic.checkpoints import (
     IDS,
     assert_fresh,
@@ -19,6 +13,12 @@ from models.critic.checkpoints import (
     plain_values,
 )
 from tiny import save_tiny, tiny_model
+from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
+
+from greenroom.errors import InputError
+from greenroom.models.critic import inspect_critic, load_critic
+from greenroom.models.critic.head import HEAD_NAMES, decide_head
+from greenroom.models.formats.checkpoint import Stored
 
 WEIGHT, BIAS = noise(1, 32), noise(1)
 TRL_HEAD = {"v_head.summary.weight": WEIGHT, "v_head.summary.bias": BIAS}

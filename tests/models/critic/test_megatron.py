@@ -7,14 +7,14 @@ import sys
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from models.critic.checkpoints import Trap, assert_fresh, assert_same_weights, assert_values, load, noise, plain_values
 from safetensors.torch import load_file
+from tiny import FAMILIES, save_tiny, tiny_tokenizer
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from greenroom.errors import InputError
 from greenroom.models.critic import inspect_critic
-from models.critic.checkpoints import Trap, assert_fresh, assert_same_weights, assert_values, load, noise, plain_values
-from tiny import FAMILIES, save_tiny, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 

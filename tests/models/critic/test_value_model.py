@@ -1,5 +1,7 @@
 import pytest
 import torch
+from models.critic.checkpoints import IDS, assert_fresh, assert_same_weights, assert_values, load, noise
+from tiny import FAMILIES, save_tiny, tiny_model
 from transformers import (
     MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,
     AttentionInterface,
@@ -7,9 +9,6 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForTokenClassification,
 )
-
-from models.critic.checkpoints import IDS, assert_fresh, assert_same_weights, assert_values, load, noise
-from tiny import FAMILIES, save_tiny, tiny_model
 
 
 @pytest.mark.parametrize("family", FAMILIES)

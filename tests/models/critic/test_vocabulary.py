@@ -1,10 +1,10 @@
 import pytest
 import torch
+from models.critic.checkpoints import assert_fresh, assert_same_weights, load
+from tiny import ALPHABET, save_tiny, tiny_model, tiny_tokenizer
 
 from greenroom.errors import InputError
 from greenroom.models.critic import inspect_critic, load_critic
-from models.critic.checkpoints import assert_fresh, assert_same_weights, load
-from tiny import ALPHABET, save_tiny, tiny_model, tiny_tokenizer
 
 
 def test_a_smaller_model_of_another_family_may_share_the_vocabulary(tmp_path, llama):

@@ -10,7 +10,7 @@ import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, AutoModelForCausalLM
 
 from greenroom.errors import InputError
-from greenroom.models.critic.checkpoint import Checkpoint, Stored, listing, read_all, refusing
+from greenroom.models.formats.checkpoint import Checkpoint, Stored, listing, read_all, refusing
 
 _EXPERT = re.compile(r"(.*\.experts\.)(\d+)(\..*)")
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from greenroom.errors import InputError
-from greenroom.models.critic.checkpoint import Stored, listing
+from greenroom.models.formats.checkpoint import Stored, listing
 
 HeadMode = Literal["auto", "keep", "reset"]
 
@@ -38,7 +38,7 @@ def decide_head(
     """Choose among `tensors`, those outside the backbone. `own_name` is what the checkpoint's config calls its head."""
     wanted = f"a value head is {[1, width]}"
     known = _find(tensors, (own_name, *HEAD_NAMES) if own_name else HEAD_NAMES)
-    scalar = [key for key, tensor in tensors.items() if len(tensor.shape) == 2 and tensor.shape[0] == 1]
+    scalar = [key for key, tensor in tensors.items() if is_scalar(tensor)]
     key = next(iter([key for key in known if tensors[key].shape[:1] == (1,)] or scalar or known), None)
     found = f"{checkpoint} has {_describe(tensors[key]) if key else 'no value head'}"
     if mode == "reset":
@@ -53,6 +53,11 @@ def decide_head(
     if mode == "keep":
         raise InputError(f"critic.head is keep, but {found}, and {wanted}. Set critic.head=auto for a fresh head.")
     return HeadDecision(f"{found}, and {wanted}")
+
+
+def is_scalar(tensor: Stored) -> bool:
+    """Whether it is the weight of a linear layer with one output."""
+    return len(tensor.shape) == 2 and tensor.shape[0] == 1
 
 
 def _find(tensors: Mapping[str, Stored], names: tuple[str, ...]) -> list[str]:

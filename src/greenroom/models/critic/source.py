@@ -13,15 +13,15 @@ import torch
 from torch import nn
 
 from greenroom.errors import InputError
-from greenroom.models.critic.adapter import base_of, merge_adapter, open_adapter, rehearse_adapter
 from greenroom.models.critic.backbone import load_backbone, outline, rehearse
-from greenroom.models.critic.checkpoint import Checkpoint
-from greenroom.models.critic.files import has_file, list_tensors
-from greenroom.models.critic.head import HeadDecision, HeadMode, decide_head
-from greenroom.models.critic.megatron import find_iteration, open_megatron
-from greenroom.models.critic.value_model import ValueModel
+from greenroom.models.critic.head import HeadDecision, HeadMode, decide_head, is_scalar
+from greenroom.models.critic.value_model import ValueModel, head_name
 from greenroom.models.critic.vocabulary import DIGEST, UNKNOWN, check_vocabulary, digest, read_vocabulary
-from greenroom.models.loading import load_config, quiet_transformers
+from greenroom.models.formats.adapter import base_of, merge_into_backbone, open_adapter, rehearse_adapter
+from greenroom.models.formats.checkpoint import Checkpoint, Stored
+from greenroom.models.formats.files import list_tensors
+from greenroom.models.formats.megatron import find_iteration, open_megatron
+from greenroom.models.loading import load_architecture, quiet_transformers
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,8 @@ class CriticSource:
     config: Any = field(repr=False)  # the backbone's, as it will be once loaded
     checkpoint: Checkpoint = field(repr=False)
     decision: HeadDecision
-    spare: set[str] = field(repr=False)  # tensors outside the backbone
+    width: int  # of the head's input
+    spare: dict[str, Stored] = field(repr=False)  # tensors outside the backbone
     normalisation: tuple[float, float]  # the producer's value is (v - mean) / std
 
     @property
@@ -48,11 +49,30 @@ class CriticSource:
     def head_reason(self) -> str:
         return self.decision.reason
 
+    @property
+    def adapter_base(self) -> str | None:
+        """The checkpoint's name, if transformers would load it as this very critic but for the head's weights."""
+        checkpoint = self.checkpoint
+        translated = (
+            checkpoint.adapter
+            or any(key != tensor.key for key, tensor in checkpoint.tensors.items())
+            or any(getattr(checkpoint.config, name, None) for name in ("value_head_prefix", "normalize_reward"))
+            or checkpoint.config.get_text_config().vocab_size != self.config.get_text_config().vocab_size
+        )
+        if translated:
+            return None
+        head = head_name(self.config)
+        fitting = {f"{head}.weight": (1, self.width), f"{head}.bias": (1,)}
+        in_the_way = any(
+            tensor.shape != fitting[key] if key in fitting else is_scalar(tensor) for key, tensor in self.spare.items()
+        )
+        return None if in_the_way else checkpoint.name
+
 
 def inspect_critic(source: str, policy: str, head: HeadMode = "auto") -> CriticSource:
     """Check that `source` can be the critic of `policy`, and decide on its head, without reading a tensor."""
     with _without_traces():
-        policy_config = _read_config(policy)
+        policy_config = load_architecture(policy)
         checkpoint = _open(source, policy_config)
         blank = outline(checkpoint)
         config = _critic_config(blank.base_model.config)
@@ -65,22 +85,22 @@ def inspect_critic(source: str, policy: str, head: HeadMode = "auto") -> CriticS
     own_name = getattr(checkpoint.config, "value_head_prefix", None)
     decision = decide_head(source, outside, _width(blank), head, own_name and str(own_name))
     normalisation = _normalisation(checkpoint) if decision.weight else (0.0, 1.0)
-    return CriticSource(config, checkpoint, decision, set(spare), normalisation)
+    return CriticSource(config, checkpoint, decision, _width(blank), spare, normalisation)
 
 
-def load_critic(source: CriticSource) -> ValueModel:
-    """The critic in fp32, on the CPU, in eval mode."""
+def load_critic(source: CriticSource, resuming: bool = False) -> ValueModel:
+    """The critic in fp32, on the CPU, in eval mode. One that is `resuming` is about to get its trained head back."""
     checkpoint = source.checkpoint
     with _without_traces():
         blank = outline(checkpoint)
-        head = _load_head(source, _width(blank))
+        head = _load_head(source)
         blank.base_model.config = _critic_config(blank.base_model.config)
-        backbone = load_backbone(checkpoint, blank.base_model, skip=source.spare)
+        backbone = load_backbone(checkpoint, blank.base_model, skip=set(source.spare))
         if checkpoint.adapter:
-            merge_adapter(checkpoint.adapter, blank, backbone)
+            merge_into_backbone(checkpoint.adapter, blank, backbone)
         _grow_embeddings(backbone, source.config.get_text_config().vocab_size)
         setattr(backbone.config, DIGEST, getattr(source.config, DIGEST))
-    if not source.head_kept:
+    if not source.head_kept and not resuming:
         logger.warning("The critic starts with a fresh value head: %s.", source.head_reason)
     return ValueModel(backbone, head).requires_grad_().eval()
 
@@ -91,14 +111,10 @@ def _without_traces() -> Iterator[None]:
         yield
 
 
-def _read_config(name: str) -> Any:
-    return load_config(name if has_file(name, "config.json") else base_of(name))
-
-
 def _open(source: str, policy_config: Any) -> Checkpoint:
     if iteration := find_iteration(source):
         return open_megatron(source, iteration, policy_config)
-    config = _read_config(source)
+    config = load_architecture(source)
     tensors = {_WRAPPERS.sub("", key): tensor for key, tensor in list_tensors(base_of(source)).items()}
     return Checkpoint(source, config, tensors, open_adapter(source))
 
@@ -142,16 +158,16 @@ def _normalisation(checkpoint: Checkpoint) -> tuple[float, float]:
     return mean, std
 
 
-def _load_head(source: CriticSource, width: int) -> nn.Linear:
+def _load_head(source: CriticSource) -> nn.Linear:
     decision, (mean, std) = source.decision, source.normalisation
-    weight = decision.weight.read() if decision.weight else torch.zeros(1, width)
+    weight = decision.weight.read() if decision.weight else torch.zeros(1, source.width)
     bias = decision.bias.read() if decision.bias else torch.zeros(1)
     state = {"weight": (weight.double() / std).float(), "bias": ((bias.double() - mean) / std).float()}
     if not all(tensor.isfinite().all() for tensor in state.values()):
         raise InputError(
             f"the value head of {source.checkpoint.name} holds NaN or infinity. Set critic.head=reset for a fresh head."
         )
-    head = nn.Linear(width, 1, device="meta")
+    head = nn.Linear(source.width, 1, device="meta")
     head.load_state_dict(state, assign=True)
     return head
 

@@ -12,6 +12,27 @@ from transformers import MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING
 from greenroom.models.loading import quiet_transformers
 
 
+def head_name(config: Any) -> str:
+    """What the family's token classifier calls its head."""
+    return "classifier" if hasattr(_blank_classifier(config), "classifier") else "score"
+
+
+def _blank_classifier(config: Any) -> Any:
+    """An empty token classifier with one label, or None where the family has no such class."""
+    if type(config) not in MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING:
+        return None
+    with torch.device("meta"), quiet_transformers():
+        return MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING[type(config)](_with_one_label(config))
+
+
+def _with_one_label(config: Any) -> Any:
+    config = copy.deepcopy(config)
+    config._attn_implementation = "eager"  # one that every family accepts; it isn't saved
+    config.update({"problem_type": None, "classifier_dropout": 0.0, "token_classification_bias": True})
+    config.num_labels = 1
+    return config
+
+
 class ValueModel(nn.Module):
     def __init__(self, backbone: Any, head: nn.Linear) -> None:
         super().__init__()
@@ -34,13 +55,9 @@ class ValueModel(nn.Module):
 
     def _writer(self) -> tuple[Any, dict[str, str]]:
         """An empty model of the class that the folder is for, and its names for our two parts."""
-        config = copy.deepcopy(self.backbone.config)
-        config._attn_implementation = "eager"  # one that every family accepts; it isn't saved
-        config.update({"problem_type": None, "classifier_dropout": 0.0, "token_classification_bias": True})
-        config.num_labels = 1
+        config = self.backbone.config
+        head = f"{head_name(config)}."
+        if classifier := _blank_classifier(config):
+            return classifier, {"backbone": f"{classifier.base_model_prefix}.", "head": head}
         with torch.device("meta"):
-            if type(config) not in MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING:
-                return type(self.backbone)(config), {"backbone": "", "head": "score."}
-            writer = MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING[type(config)](config)
-        head = "classifier." if hasattr(writer, "classifier") else "score."
-        return writer, {"backbone": f"{writer.base_model_prefix}.", "head": head}
+            return type(self.backbone)(_with_one_label(config)), {"backbone": "", "head": head}

@@ -8,8 +8,8 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from greenroom.errors import InputError
-from greenroom.models.critic.checkpoint import refusing
-from greenroom.models.critic.files import fetch, has_file
+from greenroom.models.formats.checkpoint import refusing
+from greenroom.models.formats.files import fetch, has_file
 
 Vocabulary = dict[int, str]
 

@@ -29,7 +29,7 @@ class Stored(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Adapter:
+class StoredAdapter:
     """A PEFT adapter's config and its tensors, named as in the model that it wrapped."""
 
     name: str
@@ -42,7 +42,7 @@ class Checkpoint:
     name: str
     config: Any
     tensors: dict[str, Stored]  # by the name that transformers would give each
-    adapter: Adapter | None = None
+    adapter: StoredAdapter | None = None
     # Megatron's names for transformers' modules. Such a checkpoint borrows its config, so must match it exactly.
     foreign_names: dict[str, str] | None = None
 

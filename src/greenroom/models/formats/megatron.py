@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from greenroom.errors import InputError
-from greenroom.models.critic.checkpoint import Checkpoint, Shape, Stored
-from greenroom.models.critic.distributed import list_distributed
+from greenroom.models.formats.checkpoint import Checkpoint, Shape, Stored
+from greenroom.models.formats.distributed import list_distributed
 
 FAMILIES = ("llama", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe")
 MOST_PADDING = 4096  # rows; Megatron pads a vocabulary to a multiple of 128 for each tensor-parallel rank

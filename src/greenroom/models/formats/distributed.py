@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 import torch
 
 from greenroom.errors import InputError
-from greenroom.models.critic.checkpoint import Shape, Stored, refusing
+from greenroom.models.formats.checkpoint import Shape, Stored, refusing
 
 _REAL = {("torch", "Size"): tuple, ("collections", "OrderedDict"): OrderedDict}
+# Early releases of Python 3.11 pickle an enum's member as a call of `getattr`.
+_INERT_FUNCTIONS = {("torch.serialization", "_get_layout"), ("builtins", "getattr")}
 _INERT = ("torch.distributed.checkpoint.", "torch.distributed._shard.", "megatron.", "pathlib.")
 
 
@@ -34,7 +36,7 @@ class _Unpickler(pickle.Unpickler):
         if (module, name) in _REAL:
             return _REAL[module, name]
         dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
-        if dtype or f"{module}.".startswith(_INERT) or (module, name) == ("torch.serialization", "_get_layout"):
+        if dtype or f"{module}.".startswith(_INERT) or (module, name) in _INERT_FUNCTIONS:
             return _Record
         raise pickle.UnpicklingError(f"it asks for {module}.{name}, which a checkpoint has no need of")
 

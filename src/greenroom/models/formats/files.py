@@ -14,7 +14,7 @@ import torch
 from safetensors import safe_open
 
 from greenroom.errors import InputError
-from greenroom.models.critic.checkpoint import Shape, Stored, refusing
+from greenroom.models.formats.checkpoint import Shape, Stored, refusing
 
 MODEL_FILES = (
     "model.safetensors",

@@ -1,0 +1,170 @@
+"""PEFT adapters, which are merged into their base so that what is loaded is an ordinary model."""
+
+import json
+import math
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from greenroom.errors import InputError
+from greenroom.models.formats.checkpoint import Stored, StoredAdapter, listing, read_all, refusing
+from greenroom.models.formats.files import MODEL_FILES, has_file, list_tensors, read_json
+
+_CONFIG = "adapter_config.json"
+_BASE_SAMPLE = "base_sample.json"
+WRAPPER = "base_model.model."
+_PREFIXES = {"LORA": "lora_", "IA3": "ia3_", "LOHA": "hada_", "LOKR": "lokr_"}  # of each method's own tensors
+# Whole modules are plain tensors to us, and `megatron_config` would make PEFT import a module that the file names.
+_OVERRIDES = {"task_type": None, "modules_to_save": None, "megatron_config": None}
+
+
+def is_adapter(source: str) -> bool:
+    return has_file(source, _CONFIG)
+
+
+def base_of(source: str) -> str:
+    """Where the full weights are: in `source`, unless that is only an adapter."""
+    if not is_adapter(source):
+        return source
+    if has_file(source, "config.json") and any(has_file(source, file) for file in MODEL_FILES):
+        return source
+    base = read_json(source, _CONFIG).get("base_model_name_or_path")
+    if not base or not isinstance(base, str):
+        raise InputError(f"{source} is an adapter with no base: set base_model_name_or_path in its {_CONFIG}")
+    if not Path(base).is_dir() and (Path(source) / base).is_dir():
+        base = str(Path(source) / base)
+    if is_adapter(base):
+        raise InputError(f"the base of the adapter {source} is another adapter, {base}. Merge that one first.")
+    if not has_file(base, "config.json"):
+        raise InputError(
+            f"{base}, the base of the adapter {source}, can't be found. "
+            f"Put it back, or correct {_CONFIG} in a copy of the adapter."
+        )
+    return base
+
+
+def open_adapter(source: str) -> StoredAdapter | None:
+    if not is_adapter(source):
+        return None
+    settings = read_json(source, _CONFIG)
+    if str(settings.get("peft_type")) not in _PREFIXES:
+        raise InputError(
+            f"{source} is a {settings.get('peft_type')} adapter, and only {', '.join(_PREFIXES)} can be merged. "
+            "Give a whole model instead."
+        )
+    for setting in ("layer_replication", "alora_invocation_tokens"):
+        if settings.get(setting):
+            raise InputError(f"the adapter {source} uses {setting}, so it can't be merged into its base")
+    tensors = list_tensors(source, ("adapter_model.safetensors", "adapter_model.bin"))
+    if base_of(source) != source and has_file(source, "pytorch_model.bin"):  # where TRL puts an adapter's value head
+        tensors |= list_tensors(source, ("pytorch_model.bin",))
+    return StoredAdapter(source, settings, {key.removeprefix(WRAPPER): tensor for key, tensor in tensors.items()})
+
+
+def rehearse_adapter(adapter: StoredAdapter, language_model: Any, backbone: Any, keep_head: bool) -> dict[str, Stored]:
+    """Check that the adapter fits an empty backbone. Returns its whole tensors outside the backbone."""
+    holder, inside = _place(adapter, language_model, backbone)
+    with torch.device("meta"):
+        _inject(adapter, holder, {key: tensor.blank() for key, tensor in inside.items()})
+    own = _PREFIXES[adapter.settings["peft_type"]]
+    outside = {key.replace(".base_layer.", "."): stored for key, stored in adapter.tensors.items() if key not in inside}
+    for key, tensor in outside.items():
+        if keep_head and own in key and tensor.shape[:1] == (1,) and ".lora_A." not in key:
+            raise InputError(
+                f"{adapter.name} adapts its value head ({tensor.key}) instead of saving it whole. "
+                "Merge it with PEFT first, or set critic.head=reset for a fresh head."
+            )
+    return {key: tensor for key, tensor in outside.items() if own not in key}
+
+
+def merge_into_backbone(adapter: StoredAdapter, language_model: Any, backbone: Any) -> None:
+    """What the adapter has for the layers after the backbone is left out."""
+    check_base(adapter.name, sample_of(backbone))
+    holder, inside = _place(adapter, language_model, backbone)
+    _merge(adapter, _inject(adapter, holder, read_all(inside)))
+
+
+def merge_into_policy(adapter: StoredAdapter, model: Any) -> None:
+    check_base(adapter.name, sample_of(model.base_model))
+    holder = model.base_model if _without_prefix(adapter, model.base_model) else model
+    _untie_if_adapted(adapter, model, holder)
+    _merge(adapter, _inject(adapter, holder, read_all(adapter.tensors), whole=True))
+
+
+def sample_of(backbone: Any) -> dict[str, float]:
+    """One number of each weight, which tells a base from any that was trained apart from it."""
+    return {name: weight.detach().flatten()[-1].item() for name, weight in backbone.named_parameters()}
+
+
+def record_base(folder: Path, sample: dict[str, float]) -> None:
+    (folder / _BASE_SAMPLE).write_text(json.dumps(sample))
+
+
+def check_base(source: str, sample: dict[str, float]) -> None:
+    """An adapter knows its base by name, and what has that name can change: a run's actor/ does if the run goes on."""
+    if not has_file(source, _BASE_SAMPLE):
+        return
+    for name, then in read_json(source, _BASE_SAMPLE).items():
+        # A base that is itself a merge may round another way on another machine.
+        if name in sample and not (
+            isinstance(then, float) and math.isclose(then, sample[name], abs_tol=1e-7, rel_tol=1e-6)
+        ):
+            raise InputError(
+                f"the adapter {source} was trained on other weights than its base has now ({name} differs). "
+                "Put back the base as it was."
+            )
+
+
+def _merge(adapter: StoredAdapter, wrapped: Any) -> None:
+    with refusing(f"the adapter {adapter.name} can't be merged"), warnings.catch_warnings(action="ignore"):
+        wrapped.merge_and_unload()
+
+
+def _untie_if_adapted(adapter: StoredAdapter, model: Any, holder: Any) -> None:
+    """PEFT adapts tied embeddings apart from each other unless told otherwise. A merge into one would change both."""
+    if adapter.settings.get("ensure_weight_tying") or adapter.settings.get("trainable_token_indices"):
+        return
+    inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()
+    names = tuple(f"{name}." for name, module in holder.named_modules() if module in (inputs, outputs))
+    if outputs.weight is inputs.weight and any(key.startswith(names) for key in adapter.tensors):
+        outputs.weight = torch.nn.Parameter(inputs.weight.detach().clone())
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+
+
+def _place(adapter: StoredAdapter, language_model: Any, backbone: Any) -> tuple[Any, dict[str, Stored]]:
+    """A model around the backbone whose names are the adapter's, and the adapter's tensors for the backbone."""
+    prefix = language_model.base_model_prefix
+    if inside := {key: tensor for key, tensor in adapter.tensors.items() if key.startswith(f"{prefix}.")}:
+        setattr(language_model, prefix, backbone)
+        return language_model, inside
+    return backbone, _without_prefix(adapter, backbone)
+
+
+def _without_prefix(adapter: StoredAdapter, backbone: Any) -> dict[str, Stored]:
+    """The tensors of an adapter that was trained on a bare backbone."""
+    parts = tuple(f"{name}." for name, _ in backbone.named_children())
+    return {key: tensor for key, tensor in adapter.tensors.items() if key.startswith(parts)}
+
+
+def _inject(adapter: StoredAdapter, holder: Any, state: dict[str, torch.Tensor], whole: bool = False) -> Any:
+    """Wrap `holder`. `state` must fill the adapter in all of it if `whole`, and otherwise in its backbone."""
+    import peft
+
+    problem = f"the adapter {adapter.name} doesn't fit its base"
+    with refusing(problem), warnings.catch_warnings(action="ignore"):
+        config = peft.PeftConfig.from_peft_type(**_settings(adapter))
+        wrapped = peft.PeftModel(holder, config)
+        report = peft.set_peft_model_state_dict(wrapped, {WRAPPER + key: tensor for key, tensor in state.items()})
+    own = _PREFIXES[adapter.settings["peft_type"]]
+    needed = WRAPPER if whole or holder.base_model is holder else f"{WRAPPER}{holder.base_model_prefix}."
+    faults = [f"{key} is missing" for key in report.missing_keys if own in key and key.startswith(needed)]
+    faults += [f"{key} has no place in it" for key in report.unexpected_keys]
+    if faults:
+        raise InputError(f"{problem}: {listing(faults).replace('.default', '')}")
+    return wrapped
+
+
+def _settings(adapter: StoredAdapter) -> dict[str, Any]:
+    return {key: _OVERRIDES.get(key, value) for key, value in adapter.settings.items()}
