@@ -1,6 +1,6 @@
 """What passes between the rooms: tasks, episodes, segments and scores."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
@@ -27,6 +27,17 @@ class Status(StrEnum):
     FAILED = "failed"
 
 
+@dataclass
+class Dialogue:
+    """An episode's turns with its environment. All of it is JSON."""
+
+    turn_start: int  # where in the episode's tokens the model's present turn begins
+    messages: list[Message] = field(default_factory=list)  # after the prompt: whole turns and observations
+    replies: list[str] = field(default_factory=list)  # the model's whole turns alone
+    figures: Metrics = field(default_factory=dict)  # what the environment has reported
+    saved: str | None = None  # the environment's state, as JSON text, when the episode last paused
+
+
 @dataclass(eq=False)
 class Episode:
     """One response to a task, over all of its windows.
@@ -48,6 +59,8 @@ class Episode:
     advantages: list[float] = field(default_factory=list)  # likewise, before whitening
     status: Status = Status.PAUSED
     response: str = ""  # the actions as text, without special tokens; set when the episode ends
+    dialogue: Dialogue | None = None  # only in an environment
+    data_task: Task | None = None  # as the data had it, where an environment put its own prompt into `task`
 
     def act(self, tokens: list[int], logprobs: list[float], step: int) -> None:
         self.actions += range(len(self.tokens), len(self.tokens) + len(tokens))
@@ -56,6 +69,28 @@ class Episode:
         self.logprobs += logprobs
         self.rewards += [0.0] * len(tokens)
         self.penalties += [0.0] * len(tokens)
+
+    def open_with(self, prompt: str | list[Message], text: str, ids: tuple[int, ...]) -> None:
+        """Put another prompt in place of the data's."""
+        self.data_task, self.task = self.task, replace(self.task, prompt=prompt, text=text, ids=ids)
+        self.tokens = list(ids)
+
+    def observe(self, observation: list[Message], tokens: list[int]) -> None:
+        assert self.dialogue
+        self.tokens += tokens
+        self.dialogue.messages += observation
+        self.dialogue.turn_start = len(self.tokens)
+
+    @property
+    def after_prompt(self) -> list[Message]:
+        """The model's turns, with the observations between them."""
+        return self.dialogue.messages if self.dialogue else [{"role": "assistant", "content": self.response}]
+
+    @property
+    def messages(self) -> list[Message]:
+        """The whole conversation."""
+        prompt = self.task.prompt
+        return [*([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt), *self.after_prompt]
 
     @property
     def action_ids(self) -> list[int]:

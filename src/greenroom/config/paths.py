@@ -7,7 +7,7 @@ from typing import Any
 
 from greenroom.config.data import anchor_source
 from greenroom.config.problems import show
-from greenroom.config.rewards import anchor_reward
+from greenroom.config.rewards import anchor_code, anchor_reward
 from greenroom.errors import InputError
 
 
@@ -32,6 +32,8 @@ _ANCHORS: dict[str, Callable[[Any, Path], Any]] = {
     "data.train": anchor_source,
     "data.eval": anchor_source,
     "reward": anchor_reward,
+    "env": anchor_code,
+    "tools": anchor_code,
     "critic.model": anchor_model,
 }
 

@@ -1,4 +1,4 @@
-"""The `reward` key and the `scoring` block."""
+"""The `reward` and `tools` keys, and the `scoring` block."""
 
 import difflib
 import re
@@ -98,14 +98,16 @@ def _checked(value: Any) -> Any:
 
 # Kept as it was written, so that a run's config.yaml shows no key that belongs to another kind of reward.
 RewardSetting = Annotated[str | dict[str, Any] | list[str | dict[str, Any]], BeforeValidator(_checked)]
+ToolsSetting = Annotated[list[Text], BeforeValidator(lambda tools: [tools] if isinstance(tools, str) else tools)]
 
 
 class ScoringConfig(Section):
     timeout: Positive = 60.0
-    """Seconds that one call of a reward function may take. A call that takes longer fails its episodes."""
+    """Seconds that one call of a reward, an environment or a tool may take. A longer call fails its episodes."""
     workers: Count | Auto = "auto"
-    """Processes that run reward functions side by side. 0 calls them in the main process, where they can keep state.
-    `auto` is one per core, from 2 to 8, and leaves in the main process a Python object that may hold state."""
+    """Processes that run reward functions side by side, and as many again for environments and tools. 0 calls them in
+    the main process, where they can keep state. `auto` is one per core, from 2 to 8, and leaves in the main process a
+    Python object that may hold state."""
 
 
 def anchor_reward(value: Any, base: Path) -> Any:
@@ -125,9 +127,11 @@ def anchor_reward(value: Any, base: Path) -> Any:
     return entry
 
 
-def anchor_code(reference: str, base: Path) -> str:
-    """`file.py:name` or `file.py` with an absolute path. Anything else is returned as it is."""
-    match = re.fullmatch(r"(.+\.py)(:[^:]*)?", reference)
+def anchor_code(reference: Any, base: Path) -> Any:
+    """`file.py:name`, `file.py` or a list of them, with absolute paths. Anything else is returned as it is."""
+    if isinstance(reference, list):
+        return [anchor_code(item, base) for item in reference]
+    match = isinstance(reference, str) and re.fullmatch(r"(.+\.py)(:[^:]*)?", reference)
     return _absolute(match[1], base) + (match[2] or "") if match else reference
 
 

@@ -7,7 +7,7 @@ from pydantic import Field, ValidationError, model_validator
 from greenroom.config.aliases import Aliases, without_aliases
 from greenroom.config.data import DataConfig
 from greenroom.config.problems import explain
-from greenroom.config.rewards import RewardEntry, RewardSetting, ScoringConfig
+from greenroom.config.rewards import RewardEntry, RewardSetting, ScoringConfig, Text, ToolsSetting
 from greenroom.config.runs import CheckpointConfig, LogConfig
 from greenroom.config.section import Auto, Count, PositiveCount, Section
 from greenroom.config.shapes import Shape
@@ -40,6 +40,10 @@ class Config(Section):
     data: DataConfig = DataConfig()
     reward: RewardSetting | None = None
     """`math`, `file.py:name`, `module:name`, `{model: id}`, or a list of these with weights."""
+    env: Text | None = None
+    """`file.py:Class` or `module:Class`: an environment, which answers the model's turns and may reward them."""
+    tools: ToolsSetting = Field(default=[])
+    """`file.py:name` or `module:name` of each function that the model may call."""
     scoring: ScoringConfig = ScoringConfig()
     rollout: RolloutConfig = RolloutConfig()
     actor: ActorConfig = ActorConfig()

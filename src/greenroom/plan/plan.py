@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerBase
 from greenroom.algo.clock import Clock
 from greenroom.config import Config
 from greenroom.data import Prompts
+from greenroom.environments.setup import Environment
 from greenroom.models.critic import CriticSource
 from greenroom.models.networks import Compute
 from greenroom.rewards.setup import Rewards
@@ -23,6 +24,7 @@ class Plan:
     prompts: Prompts
     eval_prompts: Prompts | None
     rewards: Rewards
+    environment: Environment | None
     critic: CriticSource | None
     clocks: dict[str, Clock]
     compute: Compute
@@ -37,6 +39,7 @@ class Plan:
             "model": f"{config.model} on {config.device}, in {config.dtype}",
             "data": self.prompts.describe(),
             "eval": self.eval_prompts.describe() if self.eval_prompts else None,
+            "env": self.environment.describe() if self.environment else None,
             "reward": self.rewards.describe(),
             "episodes": f"{rollout.prompts * rollout.samples} a step ({rollout.prompts} prompts x {rollout.samples} "
             f"samples), up to {rollout.max_new_tokens} tokens, {window}",

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import logging
-import os
 import sys
 import weakref
 from collections.abc import Callable
@@ -13,7 +12,7 @@ import cloudpickle
 from greenroom.config.rewards import ScoringConfig
 from greenroom.rewards.builtin import by_data_source
 from greenroom.rewards.foreign.calling import Failure, TimeLimit, generators_kept
-from greenroom.rewards.foreign.pool import Pool
+from greenroom.rewards.foreign.pool import Pool, worker_count
 from greenroom.rewards.foreign.sending import may_keep_state, pickled
 from greenroom.rewards.maths import load_checker, math_reward
 from greenroom.rewards.setup import FunctionReward
@@ -33,7 +32,7 @@ class Functions:
         self._away = {place: sent for place, reward in rewards.items() if (sent := _for_workers(reward, config))}
         self._pool: Pool | None = None
         if self._away:
-            size = min(max(_cores(), 2), 8) if config.workers == "auto" else config.workers
+            size = worker_count(config.workers)
             self._pool = Pool(cloudpickle.dumps(functools.partial(answerer, self._away)), size, config.timeout)
             weakref.finalize(self, self._pool.close)
             if failure := self._pool.check():
@@ -88,7 +87,3 @@ def _for_workers(reward: FunctionReward, config: ScoringConfig) -> Caller | None
             "The reward `%s` can't be sent to a worker (%s), so it runs in the main process.", reward.name, error
         )
         return None
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1

@@ -107,14 +107,13 @@ class RewardModel:
 
     def _encode(self, episode: Episode) -> list[int]:
         prompt, tokenizer = episode.task.prompt, self._tokenizer
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        messages = [*messages, {"role": "assistant", "content": episode.response}]
         if tokenizer.chat_template:
-            text = tokenizer.apply_chat_template(messages, tokenize=False)
+            text = tokenizer.apply_chat_template(episode.messages, tokenize=False)
         elif prompt == episode.task.text:  # the response goes on from the prompt's last word
             text = episode.task.text + episode.response
         else:
-            text = "\n\n".join(str(message["content"]) for message in messages)
+            asked = [prompt] if isinstance(prompt, str) else [str(message["content"]) for message in prompt]
+            text = "\n\n".join([*asked, episode.response])  # with no roles, an observation would pass for the model's
         ids: list[int] = tokenizer.encode(
             text, add_special_tokens=not tokenizer.chat_template, truncation=True, max_length=self._longest
         )

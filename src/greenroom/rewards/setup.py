@@ -14,13 +14,14 @@ from greenroom.errors import InputError
 from greenroom.rewards import builtin
 from greenroom.rewards.foreign.loading import Reference, locate
 from greenroom.rewards.maths import math_reward
-from greenroom.rewards.styles import Signature, read_signature
+from greenroom.rewards.styles import Signature, last_turn, read_signature
 from greenroom.types import Task
 
 if TYPE_CHECKING:
     from greenroom.rewards.model import ModelFacts
 
 _BUILT_IN: dict[str, Callable[..., float]] = {"math": math_reward, "exact": builtin.exact, "length": builtin.length}
+_JUDGES_OF_ANSWERS = (math_reward, builtin.exact, builtin.by_data_source)  # a tool call's argument is no final answer
 _USUAL_NAMES = ("reward", "compute_score", "reward_func")  # ours, verl's and OpenRLHF's
 
 
@@ -46,12 +47,12 @@ class ModelReward:
 @dataclass(frozen=True)
 class Rewards:
     parts: tuple[FunctionReward | ModelReward, ...]
+    has_env: bool  # whether an environment gives rewards too
 
     def describe(self) -> str:
         weights = ["" if part.weight == 1 else f"{part.weight:g} x " for part in self.parts]
-        return " + ".join(
-            f"{weight}{part.name} ({part.kind})" for weight, part in zip(weights, self.parts, strict=True)
-        )
+        terms = [f"{weight}{part.name} ({part.kind})" for weight, part in zip(weights, self.parts, strict=True)]
+        return " + ".join(["the environment's"] * self.has_env + terms)
 
     @property
     def model_bytes(self) -> int:
@@ -66,9 +67,12 @@ def find_rewards(
     has_answer: bool,
     sample: list[Task],
     max_new_tokens: int,
+    has_env: bool = False,
 ) -> Rewards:
     """`given`, the Python API's argument, wins over `setting`. Raises InputError for whatever can't work."""
     chosen = setting if given is None else given
+    if chosen is None and has_env:
+        return Rewards((), has_env)
     try:
         entries = [_implied(sample)] if chosen is None else reward_entries(chosen)
     except InputError:
@@ -80,7 +84,7 @@ def find_rewards(
         for entry in entries
     ]
     names = _distinct([part.name for part in parts], [entry.name for entry in entries])
-    return Rewards(tuple(replace(part, name=name) for part, name in zip(parts, names, strict=True)))
+    return Rewards(tuple(replace(part, name=name) for part, name in zip(parts, names, strict=True)), has_env)
 
 
 def _implied(sample: list[Task]) -> RewardEntry:
@@ -121,6 +125,8 @@ def _function(entry: RewardEntry, columns: list[str], has_answer: bool, max_new_
             f"the reward `{name}` should be a function, or an object that can be called; it is {function!r}"
         )
     signature = read_signature(function, name, kwargs, columns, has_answer)
+    if any(function is judge for judge in _JUDGES_OF_ANSWERS):
+        signature = replace(signature, sources=signature.sources | {"response": last_turn})
     kind = kind or f"{signature.style.name} function"
     return FunctionReward(name, entry.weight, kind, function, reference, kwargs, signature)
 

@@ -23,8 +23,17 @@ class Style:
 
 
 def _completion(episode: Episode, _: Any) -> Any:
-    chat = not isinstance(episode.task.prompt, str)
-    return [{"role": "assistant", "content": episode.response}] if chat else episode.response
+    return episode.response if isinstance(episode.task.prompt, str) else episode.after_prompt
+
+
+def last_turn(episode: Episode, _: Any) -> str:
+    return episode.dialogue.replies[-1] if episode.dialogue else episode.response
+
+
+def _messages(episode: Episode, _: Any) -> Any:
+    """Outside an environment, a column of this name comes first."""
+    column = None if episode.dialogue else episode.task.columns.get("messages")
+    return episode.messages if column is None else column
 
 
 def _query(episode: Episode, tokenizer: Any) -> list[str]:
@@ -51,10 +60,11 @@ PLAIN = Style(
         "prompt": lambda episode, _: episode.task.prompt,
         "response": lambda episode, _: episode.response,
         "answer": _answer,
+        "messages": _messages,
         "response_ids": lambda episode, _: episode.action_ids,
         "response_tokens": lambda episode, tokenizer: [tokenizer.decode([token]) for token in episode.action_ids],
     },
-    on_request=("response_ids", "response_tokens"),
+    on_request=("response_ids", "response_tokens", "messages"),
     answers=("answer",),
 )
 TRL = Style(

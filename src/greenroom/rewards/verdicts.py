@@ -52,12 +52,12 @@ class Caller:
         logged: dict[str, Any] = {}
         hooks = _hooks(self.hooks, logged) if self.hooks else {}
         seed_generators(*call.seed)
-        result = _plain(awaited(self.function(*call.args, **call.kwargs, **self.kwargs, **hooks)))
+        result = plain(awaited(self.function(*call.args, **call.kwargs, **self.kwargs, **hooks)))
         if call.size is None:
             return [self._verdict(result, {})]
         if not isinstance(result, list | tuple) or len(result) != call.size:
             return Failure("count", f"returned {reprlib.repr(result)}, not a list of {call.size}: one per response")
-        return [self._verdict(_plain(item), _share(logged, place, call.size)) for place, item in enumerate(result)]
+        return [self._verdict(plain(item), _share(logged, place, call.size)) for place, item in enumerate(result)]
 
     def _verdict(self, result: Any, extras: Mapping[str, Any]) -> Verdict | Failure:
         value = result
@@ -66,16 +66,16 @@ class Caller:
             if key is None:
                 return Failure("unusable", f"returned {reprlib.repr(result)}, which has no `score`")
             others = {name: item for name, item in result.items() if name not in (key, "extra_logs")}
-            value, extras = _plain(result[key]), {**extras, **others, **(result.get("extra_logs") or {})}
+            value, extras = plain(result[key]), {**extras, **others, **(result.get("extra_logs") or {})}
         if self.style == OPENRLHF.name:
             value = _single(value)
         elif self.style == VERL.name and isinstance(value, tuple) and value:
             value = value[0]  # some of verl's scorers add their reasons
-        figures = {_metric(name): got for name, item in extras.items() if (got := _number(_single(item))) is not None}
+        figures = as_figures(extras)
         if value is None or (self.style == TRL.name and isinstance(value, float) and math.isnan(value)):
             return Verdict(None, figures)
         per_token = isinstance(value, list | tuple)
-        values = [_number(item) for item in (value if per_token else [value])]
+        values = [as_number(item) for item in (value if per_token else [value])]
         usable = [item for item in values if item is not None]
         if len(usable) < len(values):
             return Failure(
@@ -102,26 +102,31 @@ def answerer(callers: dict[int, Caller]) -> Callable[[Call], Any]:
     return lambda call: loaded[call.reward](call)
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """Tensors and arrays as Python's numbers and lists."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _single(value: Any) -> Any:
-    value = _plain(value)
+    value = plain(value)
     return _single(value[0]) if isinstance(value, list | tuple) and len(value) == 1 else value
 
 
 def _share(logged: dict[str, Any], place: int, size: int) -> dict[str, Any]:
     """One episode's part of what a batched function logged."""
-    plain = {name: _plain(value) for name, value in logged.items()}
+    lists = {name: plain(value) for name, value in logged.items()}
     return {
-        name: value[place] if isinstance(value, list) and len(value) == size else value for name, value in plain.items()
+        name: value[place] if isinstance(value, list) and len(value) == size else value for name, value in lists.items()
     }
 
 
-def _number(value: Any) -> float | None:
-    value = _plain(value)
+def as_figures(extras: Mapping[Any, Any]) -> Metrics:
+    """Those that are numbers, under names that are safe to log."""
+    return {_metric(name): got for name, item in extras.items() if (got := as_number(_single(item))) is not None}
+
+
+def as_number(value: Any) -> float | None:
+    value = plain(value)
     if isinstance(value, Decimal):
         value = float(value)
     return float(value) if isinstance(value, numbers.Real) and abs(value) <= LARGEST else None  # NaN fails the test too

@@ -22,6 +22,7 @@ class Evaluation:
     player: Player
     config: EvalConfig
     seed: int
+    slots: int  # training's, which is as many environment objects as the user has allowed for
 
     def run(self) -> Metrics:
         samples = self.config.samples
@@ -30,7 +31,8 @@ class Evaluation:
         tasks = islice(usable, self.config.max_prompts)
         rewards: dict[int, list[float]] = {}
         lengths, failed = [], 0
-        while some := list(islice(tasks, math.ceil(_EPISODES_AT_ONCE / samples))):
+        at_once = self.slots if self.player.referee else _EPISODES_AT_ONCE
+        while some := list(islice(tasks, math.ceil(at_once / samples))):
             episodes = [
                 Episode(task.row * samples + sample, task.row, task, list(task.ids))
                 for task in some

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedTokenizerBase
 
+from greenroom.environments.referee import Referee
 from greenroom.rewards.scorer import Scorer
 from greenroom.rollout.engine import Engine, Request
-from greenroom.types import Episode, Metrics, Status
+from greenroom.types import Episode, Metrics, Score, Status
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Sampling:
 @dataclass(frozen=True)
 class Played:
     decode_steps: int
-    figures: list[Metrics]  # what the rewards reported, for each episode that ended
+    figures: list[Metrics]  # what the rewards and the environment reported, for each episode that ended
 
 
 @dataclass(frozen=True)
@@ -31,41 +32,91 @@ class Player:
     tokenizer: PreTrainedTokenizerBase
     max_new_tokens: int
     context: int | None
+    referee: Referee | None = None
 
     def play(self, episodes: Sequence[Episode], step: int, sampling: Sampling) -> Played:
-        requests = {self._request(episode, sampling.window): episode for episode in episodes}
+        window = sampling.window or self.max_new_tokens
+        pauses = {episode: len(episode.actions) + window for episode in episodes}  # after so many actions
+        if self.referee:
+            self.referee.open(episodes, sampling.seed)
+        decode_steps = 0
+        while due := {one: at for one, at in pauses.items() if one.status is Status.PAUSED and len(one.actions) < at}:
+            decode_steps += self._take_turn(due, step, sampling)
+        lost = self.referee.adjourn(episodes, sampling.seed) if self.referee else []
+
+        ended = [episode for episode in episodes if episode.finished]
+        scores = self.scorer.collect(ended, sampling.training, lost)
+        return Played(decode_steps, [_settle(episode, score) for episode, score in zip(ended, scores, strict=True)])
+
+    def can_resume(self, episode: Episode) -> bool:
+        """Whether a paused episode from a checkpoint has all that it needs to go on."""
+        return self.referee is None or self.referee.can_resume(episode)
+
+    def close(self) -> None:
+        self.scorer.close()
+        if self.referee:
+            self.referee.close()
+
+    def _take_turn(self, pauses: dict[Episode, int], step: int, sampling: Sampling) -> int:
+        """Sample each episode up to its next stop or its pause. Returns the decode steps that this took.
+
+        An environment starts on its answer as soon as its turn ends, but the answers are taken together and in order,
+        so that what is sampled in one batch never depends on which came first.
+        """
+        requests = {self._request(episode, pause): episode for episode, pause in pauses.items()}
         decode_steps = self.engine.generate(
             list(requests),
             sampling.temperature,
             sampling.seed,
-            on_done=lambda request: self._record(requests[request], request, step),
+            on_done=lambda request: self._record(requests[request], request, step, sampling.seed),
         )
-        ended = [episode for episode in episodes if episode.finished]
-        scores = self.scorer.collect(ended, training=sampling.training)
-        for episode, score in zip(ended, scores, strict=True):
-            if score.rewards is None:
-                episode.status = Status.FAILED
-            else:
-                episode.rewards = [earlier + late for earlier, late in zip(episode.rewards, score.rewards, strict=True)]
-        return Played(decode_steps, [score.figures for score in scores])
-
-    def close(self) -> None:
-        self.scorer.close()
+        for request, episode in requests.items():
+            if self.referee and self._ends_turn(episode, request):
+                self.referee.settle(episode, request.stopped, may_act=self._room(episode) > 0)
+                if episode.status is not Status.PAUSED:
+                    self._end(episode)
+        return decode_steps
 
     def _room(self, episode: Episode) -> int:
         """How many more actions the episode may take, in this window and all later ones."""
         room = self.max_new_tokens - len(episode.actions)
         return room if self.context is None else min(room, self.context - len(episode.tokens))
 
-    def _request(self, episode: Episode, window: int | None) -> Request:
-        room = self._room(episode)
-        return Request(episode.id, list(episode.tokens), len(episode.task.ids), min(room, window or room))
+    def _request(self, episode: Episode, pause: int) -> Request:
+        start = episode.dialogue.turn_start if episode.dialogue else len(episode.task.ids)
+        return Request(episode.id, list(episode.tokens), start, min(self._room(episode), pause - len(episode.actions)))
 
-    def _record(self, episode: Episode, request: Request, step: int) -> None:
+    def _ends_turn(self, episode: Episode, request: Request) -> bool:
+        return request.stopped or self._room(episode) == 0
+
+    def _record(self, episode: Episode, request: Request, step: int, seed: int) -> None:
         episode.act(request.tokens[len(episode.tokens) :], request.logprobs, step)
-        if request.stopped or self._room(episode) == 0:
+        if not self._ends_turn(episode, request):
+            return
+        if self.referee:
+            self.referee.submit(episode, request.stopped, seed)
+        else:
             episode.status = Status.STOPPED if request.stopped else Status.CAPPED
+            self._end(episode)
+
+    def _end(self, episode: Episode) -> None:
+        if episode.dialogue:
+            episode.response = "\n".join(episode.dialogue.replies)
+        else:
             episode.response = self.tokenizer.decode(
                 episode.action_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
             )
+        if episode.finished:
             self.scorer.submit(episode)
+
+
+def _settle(episode: Episode, score: Score) -> Metrics:
+    """Add the rewards' score to what the episode's turns have earned, and return the figures of both."""
+    if score.rewards is None:
+        episode.status = Status.FAILED
+        return {}
+    figures = {}
+    if dialogue := episode.dialogue:
+        figures = dialogue.figures | {"reward": episode.reward, "turns": len(dialogue.replies)}
+    episode.rewards = [earlier + late for earlier, late in zip(episode.rewards, score.rewards, strict=True)]
+    return score.figures | {f"env/{name}": figure for name, figure in figures.items()}

@@ -1,7 +1,9 @@
 """The episodes that are alive: a fixed number of slots, refilled from the prompt stream as responses end."""
 
+import logging
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import asdict, dataclass, replace
 from statistics import fmean
 from typing import Any
 
@@ -9,7 +11,9 @@ from greenroom.config.training import RolloutConfig
 from greenroom.data import Prompts, PromptStream
 from greenroom.errors import InputError
 from greenroom.rollout.player import Player, Sampling
-from greenroom.types import Episode, Metrics, Segment, Status, Task
+from greenroom.types import Dialogue, Episode, Metrics, Segment, Status, Task
+
+log = logging.getLogger(__name__)
 
 _SAVED_LISTS = ("tokens", "actions", "steps", "logprobs", "rewards", "penalties", "values", "advantages")
 
@@ -52,24 +56,28 @@ class Pool:
             "stream": self._stream.place,
             "started": self._started,
             "row": None if self._task is None else self._task.row,
-            "paused": [
-                {"id": each.id, "row": each.task.row, **{name: list(getattr(each, name)) for name in _SAVED_LISTS}}
-                for each in self._paused
-            ],
+            "paused": [_saved(episode) for episode in self._paused],
         }
 
     def restore(self, state: dict[str, Any]) -> None:
         self._stream.place, self._started = state["stream"], state["started"]
         self._task = None if state["row"] is None else self._task_at(state["row"])
-        self._paused = [
-            Episode(
-                id=saved["id"],
-                group=saved["id"] // self._config.samples,
-                task=self._task_at(saved["row"]),
-                **{name: list(saved[name]) for name in _SAVED_LISTS},
+        paused = [self._restored(saved) for saved in state["paused"]]
+        stranded = {episode for episode in paused if not self._player.can_resume(episode)}
+        self._paused = [_afresh(episode) if episode in stranded else episode for episode in paused]
+        if stranded:
+            log.warning(
+                "%d paused episodes start again, because their environment saved no state. The run will differ from "
+                "an unbroken one. To resume exactly, give the class `state` and `restore` methods.",
+                len(stranded),
             )
-            for saved in state["paused"]
-        ]
+
+    def _restored(self, saved: dict[str, Any]) -> Episode:
+        episode = Episode(saved["id"], saved["id"] // self._config.samples, self._task_at(saved["row"]), [])
+        if opening := saved.get("opening"):
+            episode.open_with(opening["prompt"], opening["text"], tuple(saved["tokens"][: opening["length"]]))
+        dialogue = Dialogue(**deepcopy(saved["dialogue"])) if "dialogue" in saved else None
+        return replace(episode, dialogue=dialogue, **{name: list(saved[name]) for name in _SAVED_LISTS})
 
     def _start(self) -> Episode:
         group, sample = divmod(self._started, self._config.samples)
@@ -84,6 +92,19 @@ class Pool:
                 f"The checkpoint goes on with row {row}, which is now left out. Restore the data settings."
             )
         return task
+
+
+def _saved(episode: Episode) -> dict[str, Any]:
+    task = episode.task
+    saved = {"id": episode.id, "row": task.row, **{name: list(getattr(episode, name)) for name in _SAVED_LISTS}}
+    if episode.data_task:
+        saved["opening"] = {"prompt": task.prompt, "text": task.text, "length": len(task.ids)}
+    return saved | {"dialogue": asdict(episode.dialogue)} if episode.dialogue else saved
+
+
+def _afresh(episode: Episode) -> Episode:
+    task = episode.data_task or episode.task
+    return Episode(episode.id, episode.group, task, list(task.ids))
 
 
 def _tally(segments: list[Segment]) -> Metrics:

@@ -72,6 +72,8 @@ def episode_record(episode: Episode, step: int, tokens: bool) -> Record:
         "reward": None if episode.status is Status.FAILED else _finite(episode.reward),
         "end": episode.status.value,
     }
+    if episode.dialogue:
+        record["messages"] = episode.messages
     if tokens:
         record |= {"prompt_ids": list(episode.task.ids), "token_ids": episode.action_ids, "steps": episode.steps}
         for name in ("logprobs", "values", "advantages"):

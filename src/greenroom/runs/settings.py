@@ -25,9 +25,8 @@ def saved_config(checkpoint: Checkpoint) -> Config:
     try:
         return Config.model_validate(checkpoint.state.config)
     except ValidationError as error:
-        key = ".".join(map(str, error.errors()[0]["loc"]))
         raise InputError(
-            f"{checkpoint.path} has a setting that this release doesn't know ({key}). Upgrade Greenroom to resume it."
+            f"{checkpoint.path} has settings that this release doesn't know. Upgrade Greenroom to resume it."
         ) from error
 
 
@@ -40,6 +39,8 @@ def for_resume(config: Config, checkpoint: Checkpoint) -> Config:
         refused.append(changes["advantage.estimator"])
     if saved.rollout.window is not None and config.rollout.max_new_tokens < saved.rollout.max_new_tokens:
         refused.append(f"{changes['rollout.max_new_tokens']} (a paused response may be longer already)")
+    if saved.rollout.window is not None:  # a paused episode is half-way through a talk with these
+        refused += [changes[key] for key in ("env", "tools") if _code(saved, key) != _code(config, key)]
     then, now = checkpoint.state.fingerprints["model"], model_fingerprint(config.model)
     if then != now if then and now else "model" in changes:
         refused.append(changes.get("model", f"model has other files in {config.model}"))
@@ -85,6 +86,12 @@ def model_fingerprint(model: str) -> str | None:
                 stream.seek(offset)
                 digest.update(stream.read(_BLOCK_BYTES))
     return digest.hexdigest() if files else None
+
+
+def _code(config: Config, key: str) -> list[str]:
+    """The code that a key names, wherever its files have been moved to."""
+    named = getattr(config, key) or []
+    return [Path(one).name for one in ([named] if isinstance(named, str) else named)]
 
 
 def _refuse(changes: list[str], config: Config) -> None:

@@ -16,7 +16,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-_OURS = (str(Path(__file__).parents[1]), "<frozen importlib", importlib.__file__)  # left out of tracebacks
+_ROOMS = (f"{Path(__file__).parents[2] / room}/" for room in ("rewards", "environments"))
+_OURS = (*_ROOMS, "<frozen importlib", importlib.__file__)  # left out of tracebacks
 _TICK = 0.05
 
 

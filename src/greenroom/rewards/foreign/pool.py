@@ -1,10 +1,12 @@
 """Several workers behind one queue."""
 
+import os
 import queue
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, Literal
 
 import cloudpickle
 
@@ -15,6 +17,11 @@ from greenroom.rewards.foreign.worker import Worker
 _PARCEL_SECONDS = 0.02
 
 _Parcel = tuple[list[bytes], Future[list[Any]]]
+
+
+def worker_count(setting: int | Literal["auto"]) -> int:
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return min(max(cores, 2), 8) if setting == "auto" else setting
 
 
 class Pool:
@@ -45,15 +52,15 @@ class Pool:
         place = len(requests)
         requests.append(pickled)
         if len(requests) * self._seconds_each >= _PARCEL_SECONDS:
-            self._flush()
+            self.flush()
 
         def wait() -> Any:
-            self._flush()
+            self.flush()
             return results.result()[place]
 
         return wait
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         """Send off the requests that are waiting for company."""
         if self._open[0]:
             parcel, self._open = self._open, ([], Future())

@@ -1,0 +1,92 @@
+"""Holds the episodes' environment objects and calls them. It lives in a worker process, or in the main one."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from greenroom.environments.outcomes import Outcome, Unusable, read_opening, read_outcome, read_state
+from greenroom.environments.setup import Environment
+from greenroom.environments.tool_calls import ToolCall
+from greenroom.environments.tools import answer_calls, own_tools
+from greenroom.rewards.foreign.calling import Failure, TimeLimit, awaited, seed_generators
+
+Verb = Literal["start", "step", "tools", "state", "restore", "close"]
+
+LOST = Failure("lost", "lost its object when a worker process ended")
+
+
+class Order(NamedTuple):
+    """One call on one episode's object."""
+
+    verb: Verb
+    key: int  # names the object
+    seed: tuple[int, ...]  # for the global generators
+    given: Any = None  # the values on offer, the tool calls, or the state
+
+
+@dataclass
+class _Guest:
+    instance: Any
+    offered: dict[str, Any]
+
+
+class Host:
+    def __init__(self, environment: Environment, timeout: float) -> None:
+        import numpy.random  # noqa: F401  (now, so as not to count against the first call)
+
+        self._environment, self._timeout = environment, timeout
+        self._kind = environment.kind.load() if environment.kind else None
+        self._functions = [tool.load() for tool in environment.tools]
+        self._guests: dict[int, _Guest] = {}
+
+    def __call__(self, order: Order) -> Any:
+        """The result as plain data, or a Failure."""
+        if self._kind and order.verb != "start" and order.key not in self._guests:
+            return LOST
+        seed_generators(*order.seed)
+        with contextlib.redirect_stdout(sys.stderr), TimeLimit(self._timeout) as limit:
+            return limit.call(self._obey, getattr(self, f"_{order.verb}"), order)
+
+    def _obey(self, verb: Callable[[int, Any], Any], order: Order) -> Any:
+        try:
+            return verb(order.key, order.given)
+        except Unusable as error:
+            return Failure("unusable", f"returned {error}")
+        except SystemExit as error:
+            return Failure.of(error)
+
+    def _start(self, key: int, offered: dict[str, Any]) -> Any:
+        if self._kind is None:  # tools alone need no object
+            return None
+        instance = self._invoke("__init__", self._kind, offered)
+        self._guests[key] = _Guest(instance, offered)
+        return read_opening(self._invoke("start", instance.start, offered)) if hasattr(instance, "start") else None
+
+    def _step(self, key: int, turn: dict[str, Any]) -> Outcome:
+        guest = self._guests[key]
+        return read_outcome(self._invoke("step", guest.instance.step, guest.offered | turn))
+
+    def _tools(self, key: int, calls: list[ToolCall]) -> Outcome:
+        own = own_tools(self._kind, self._guests[key].instance) if self._kind else []
+        messages, errors = answer_calls(calls, [*self._functions, *own], self._environment.schemas)
+        return Outcome(messages, 0.0, False, False, {"tool_calls": len(calls), "tool_errors": errors})
+
+    def _state(self, key: int, _: None) -> str:
+        assert self._environment.saving
+        return read_state(awaited(getattr(self._guests[key].instance, self._environment.saving[0])()))
+
+    def _restore(self, key: int, state: str) -> None:
+        assert self._environment.saving
+        awaited(getattr(self._guests[key].instance, self._environment.saving[1])(json.loads(state)))
+
+    def _close(self, key: int, _: None) -> None:
+        if self._kind and (close := getattr(self._guests.pop(key).instance, "close", None)):
+            awaited(close())
+
+    def _invoke(self, name: str, method: Callable[..., Any], offered: dict[str, Any]) -> Any:
+        parameters = self._environment.parameters[name]
+        first = [offered["response"]] * parameters.first_is_response
+        return awaited(method(*first, **{name: offered.get(name) for name in parameters.names}))
