@@ -88,5 +88,5 @@ class Host:
 
     def _invoke(self, name: str, method: Callable[..., Any], offered: dict[str, Any]) -> Any:
         parameters = self._environment.parameters[name]
-        first = [offered["response"]] * parameters.first_is_response
+        first = [offered["response"]] if parameters.first_is_response else []
         return awaited(method(*first, **{name: offered.get(name) for name in parameters.names}))
