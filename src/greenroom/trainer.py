@@ -1,9 +1,9 @@
 """The Python API: the loop, with a run folder around it."""
 
 import logging
-import math
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -12,10 +12,11 @@ from greenroom.config import Config, load_config
 from greenroom.errors import InputError, RunError
 from greenroom.runs import settings
 from greenroom.runs.checkpoint import Checkpoint, State
-from greenroom.runs.display import notices_shown, progress_shown
+from greenroom.runs.display import progress_shown
 from greenroom.runs.export import copy_roles
 from greenroom.runs.folder import RunFolder
 from greenroom.runs.logs import episode_record
+from greenroom.runs.notices import notices_shown
 from greenroom.runs.stopping import Deadline, Interrupted, Signals
 from greenroom.types import Metrics
 
@@ -67,25 +68,15 @@ class Trainer:
             raise InputError(f"the run has taken all of its {self.config.steps} steps. A larger `steps` extends it.")
         if not self._open:
             raise RunError("this Trainer is closed. A new one with the same config resumes the run.")
-        with self._closed_on_error(), self._signals.caught():
-            try:
-                with self._deadline.timing("step"):
-                    self._state = self._advance(self.steps_done + 1)
-            except Interrupted:
-                pass  # nothing was trained, so the boundary before still stands
-            else:
-                self._save_if_due(self._state)
-            if self._signals.received:
-                self._stop(self._signals.received.name)
-                self._signals.leave_if_received()
-        assert self._state
-        return dict(self._state.metrics)
+        self._step(show=lambda metrics: None)
+        return self._last_metrics()
 
     def close(self) -> None:
         """Save any steps that no checkpoint holds yet, and free the folder and the workers."""
         if self._open:
             with self._closed_on_error():
                 self._save()
+                self._prune()
             self._release()
 
     def __enter__(self) -> Self:
@@ -129,46 +120,89 @@ class Trainer:
         self._folder.rewind(self.steps_done)
 
     def _run(self) -> Metrics:
-        # The signals stay caught from one step to the next, so that none can fall between them.
         if self._open:
-            with self._signals.caught(), progress_shown(self.steps_done, self.config.steps) as show:
+            # The signals stay caught from one step to the next, so that none can fall between them.
+            with self._signals.caught(), progress_shown(self.steps_done, self.config) as show:
                 while self._open:
-                    show(self.step())
-                    if self._open and self._deadline.near:
+                    self._step(show)
+                    if self._deadline.near:
                         self._stop("checkpoint.time_limit")
+        return self._last_metrics()
+
+    def _last_metrics(self) -> Metrics:
         assert self._state
         return dict(self._state.metrics)
 
-    def _advance(self, step: int) -> State:
-        config = self.config
-        report = self._loop.step(step)
-        figures = {"step": step, **report.metrics}
-        if self._plan.eval_prompts is not None and self._is_due(step, config.eval.every):
-            with self._signals.held():  # an evaluation samples too, but this step can't be abandoned any more
-                figures |= self._loop.evaluate()
-        metrics = {name: figure for name, figure in figures.items() if math.isfinite(figure)}
-        self._folder.episodes.append(episode_record(episode, step, config.log.tokens) for episode in report.ended)
-        self._folder.metrics.append([metrics])
+    def _step(self, show: Callable[[Metrics], None]) -> None:
+        with self._closed_on_error(), self._signals.caught():
+            with suppress(Interrupted):  # nothing was trained, so the boundary before still stands
+                with self._deadline.timing("step"):
+                    state = self._advance(self.steps_done + 1)
+                show(state.metrics)
+                self._save_if_due(state)
+            if self._signals.received:
+                self._stop(self._signals.received.name)
+                self._signals.leave_if_received()
 
-        best = self._state.best if self._state else None
-        if metrics.get("eval/reward", -math.inf) > (best["eval/reward"] if best else -math.inf):
-            best = metrics
-        return State(
+    def _advance(self, step: int) -> State:
+        config, roles = self.config, self._loop.roles.values()
+        try:
+            report = self._loop.step(step)
+        except Exception:
+            if self._signals.failed_while_interruptible:  # no weight has changed since the boundary before
+                self._rescue()
+            raise
+        self._folder.episodes.append(episode_record(episode, step, config.log.tokens) for episode in report.ended)
+        # Without offload a role moves once in each process, which would tell a resumed run from an unbroken one.
+        metrics = {name: each for name, each in report.metrics.items() if config.offload or "offload/" not in name}
+        state = State(
             step=step,
             config=config.model_dump(mode="json"),
             fingerprints=self._fingerprints,
             pool=self._loop.pool.state(),
             metrics=metrics,
-            best=best if config.checkpoint.keep_best else None,
+            best=self._state.best if self._state and config.checkpoint.keep_best else None,
+            failing=any(role.state()[1]["bad_updates"] for role in roles),
         )
+        due = step == config.steps or (config.eval.every is not None and step % config.eval.every == 0)
+        if due and self._plan.eval_prompts is not None:
+            try:
+                state = self._evaluated(state)
+            except Exception:
+                self._accept(state)  # the step's training is whole, so it is kept without a score
+                self._rescue()
+                raise
+        self._accept(state)
+        return state
 
-    def _is_due(self, step: int, every: int | None) -> bool:
-        return step == self.config.steps or (every is not None and step % every == 0)
+    def _accept(self, state: State) -> None:
+        self._folder.metrics.append([state.metrics])
+        self._state = state
+
+    def _evaluated(self, state: State) -> State:
+        metrics = state.metrics | self._loop.evaluate()
+        better = state.best is None or metrics["eval/reward"] > state.best["eval/reward"]
+        best = metrics if better and self.config.checkpoint.keep_best else state.best
+        return replace(state, metrics=metrics, best=best)
+
+    def _rescue(self) -> None:
+        """Save what an error has left whole. Nothing is pruned, as a policy gone wrong may be the cause."""
+        if self._state and not self._state.failing:
+            try:
+                self._save()
+            except RunError as error:
+                log.warning("%s", error)
+            else:
+                log.warning("Step %d is saved. The same command goes on from there.", self.steps_done)
 
     def _save_if_due(self, state: State) -> None:
-        if self._is_due(state.step, self.config.checkpoint.every) or state.best is state.metrics:
+        every, last = self.config.checkpoint.every, state.step == self.config.steps
+        saved = self._checkpoint.state.step if self._checkpoint else 0
+        due = every is not None and state.step // every > saved // every  # and stays so while updates are failing
+        if last or state.best is state.metrics or (due and not state.failing):
             self._save()
-        if self._checkpoint and state.step == self.config.steps:
+            self._prune()
+        if self._checkpoint and last:
             self._finish(self._checkpoint)
 
     def _save(self) -> None:
@@ -180,10 +214,13 @@ class Trainer:
             self._folder.episodes.flush()
             path = self._folder.checkpoints / f"step_{self._state.step}"
             self._checkpoint = Checkpoint.write(path, self._state, self._loop.roles, self._plan.tokenizer)
+
+    def _prune(self) -> None:
+        if self._checkpoint:
             self._folder.prune(self.config.checkpoint.keep, self._checkpoint)
 
     def _finish(self, last: Checkpoint) -> None:
-        self._folder.prune(self.config.checkpoint.keep, last)
+        self._prune()
         copy_roles(last, self._folder.path)
         if best := last.state.best:
             log.info("The best eval/reward was %.4g, in checkpoints/step_%d.", best["eval/reward"], best["step"])

@@ -2,7 +2,10 @@ import os
 import signal
 import subprocess
 import sys
+import time
+from statistics import fmean
 
+import psutil
 import pytest
 from runs.toy import lines, outcome, saved, toy_config, write_rows
 
@@ -10,12 +13,13 @@ from greenroom.cli import main
 from greenroom.config import dump_config
 
 REWARD = """
-import os, signal
+import os, time
 
 def reward(response):
     print("a reward may print")
     if os.environ.get("STOP_AT") and len(open(os.environ["STOP_AT"]).readlines()) == 3:
-        os.killpg(0, signal.SIGTERM)  # as a scheduler does: to the workers too
+        open(os.environ["STOP_AT"] + ".reached", "w").close()
+        time.sleep(600)
     return len(response) / 8
 """
 
@@ -39,6 +43,8 @@ def test_progress_goes_to_standard_error_and_responses_to_standard_output(config
     output = capsys.readouterr()
     assert output.err.count("step 6/6") == 1
     assert output.err.index(llama) < output.err.index("step 1/6")
+    assert output.err.index("step 6/6") < output.err.index("The trained model is in")
+    assert output.err.count("critic warm-up\n") == 2
     assert "Before (step" in output.out
     assert "After (step 6" in output.out
     assert "a reward may print" not in output.out
@@ -53,22 +59,34 @@ def test_the_same_command_resumes_and_a_spoiling_change_is_status_2(config, tmp_
     assert [metrics["step"] for metrics in lines(tmp_path / "run" / "metrics.jsonl")] == [1, 2, 3, 4, 5, 6]
 
 
+def test_a_tiny_model_learns_a_toy_task(llama, tmp_path):
+    """Each prompt asks for its own letter, so a policy that ignores the prompt can't earn more than a half."""
+    (tmp_path / "task.py").write_text("def reward(response, answer):\n    return response.count(answer) / 4\n")
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "1", "answer": "x"}, {"prompt": "2", "answer": "y"}])
+    task = f"model={llama} data.train={rows} reward={tmp_path}/task.py:reward output_dir={tmp_path}/run steps=60"
+    rollout = "rollout.prompts=4 rollout.samples=8 rollout.max_new_tokens=4 rollout.window=2"
+    assert train(*task.split(), *rollout.split(), "actor.lr=3e-3", "critic.lr=3e-3") == 0
+    rewards = [episode["reward"] for episode in lines(tmp_path / "run" / "episodes.jsonl")]
+    assert fmean(rewards[:100]) < 0.1
+    assert fmean(rewards[-100:]) > 0.8
+
+
 def test_ctrl_c_is_status_130(config, tmp_path):
     (tmp_path / "stop.py").write_text("import signal\ndef reward(response):\n    signal.raise_signal(signal.SIGINT)\n")
     assert train(config, f"reward={tmp_path / 'stop.py'}:reward") == 130
 
 
 def test_sigterm_to_the_whole_job_saves_and_is_status_143(config, tmp_path):
-    result = subprocess.run(
-        [sys.executable, "-m", "greenroom", "train", config, "scoring.workers=1"],
-        env=os.environ | {"STOP_AT": str(tmp_path / "run" / "metrics.jsonl")},
-        start_new_session=True,
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    assert result.returncode == 128 + signal.SIGTERM, result.stderr
-    assert "Traceback" not in result.stderr
+    command = [sys.executable, "-m", "greenroom", "train", config, "scoring.workers=1"]
+    environment = os.environ | {"STOP_AT": str(tmp_path / "run" / "metrics.jsonl")}
+    with psutil.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as job:
+        while job.poll() is None and not (tmp_path / "run" / "metrics.jsonl.reached").exists():
+            time.sleep(0.05)
+        for process in [*job.children(recursive=True), job]:  # as a scheduler does: to the workers too
+            process.terminate()
+        errors = job.communicate()[1]
+    assert job.returncode == 128 + signal.SIGTERM, errors
+    assert "Traceback" not in errors
     assert saved(tmp_path / "run") == ["step_2", "step_3"]
     assert train(config) == train(config, f"output_dir={tmp_path / 'unbroken'}") == 0
     assert outcome(tmp_path / "run") == outcome(tmp_path / "unbroken")

@@ -1,10 +1,12 @@
 import json
+import math
 import resource
 import shutil
 from contextlib import contextmanager
 
 import pytest
-from runs.toy import hashes, lines, outcome, run_toy, saved, toy_trainer, write_rows
+import torch
+from runs.toy import hashes, lines, outcome, run_toy, saved, toy_trainer, vowels, write_rows
 
 from greenroom import InputError, RunError
 from greenroom.runs.checkpoint import Checkpoint, Damaged
@@ -149,8 +151,78 @@ def test_a_disk_that_fills_in_the_middle_of_a_log_line_loses_nothing(llama, unbr
     assert outcome(run_toy(llama, halfway)) == outcome(unbroken)
 
 
-def test_a_run_that_diverges_does_not_save_over_its_last_good_checkpoint(llama, halfway):
-    overrides = ["steps=30", "checkpoint.every=null", "checkpoint.keep=1"]
-    with pytest.raises(RunError, match="finite"):
-        run_toy(llama, halfway, *overrides, reward=lambda response: 1e30)  # its square is past fp32
-    assert saved(halfway) == ["step_2", "step_4"]
+@contextmanager
+def overflowing():
+    """Every forward pass that trains gives infinite features."""
+
+    def overflow(module, inputs, output):
+        return output * math.inf if isinstance(module, torch.nn.Embedding) and torch.is_grad_enabled() else None
+
+    with torch.nn.modules.module.register_module_forward_hook(overflow):
+        yield
+
+
+@pytest.mark.parametrize("every", ["1", "null"])
+def test_a_run_ended_by_non_finite_updates_keeps_its_last_good_checkpoint(llama, unbroken, halfway, every):
+    before = hashes(halfway / "checkpoints")
+    with overflowing(), pytest.raises(RunError, match="not finite"):
+        run_toy(llama, halfway, "steps=30", f"checkpoint.every={every}", "checkpoint.keep=1")
+    assert lines(halfway / "metrics.jsonl")[4]["actor/skipped"] == 2  # it outlived a step at which a save was due
+    assert hashes(halfway / "checkpoints") == before
+    assert outcome(run_toy(llama, halfway)) == outcome(unbroken)
+
+
+def test_a_run_ruined_by_its_learning_rate_keeps_its_last_good_checkpoint(llama, halfway):
+    before = hashes(halfway / "checkpoints")
+    with pytest.raises(RunError, match="not finite"):
+        run_toy(llama, halfway, "steps=30", "checkpoint.every=1", "checkpoint.keep=1", "critic.lr=1e30")
+    assert hashes(halfway / "checkpoints") == before
+
+
+def test_a_save_put_off_by_a_bad_update_comes_after_the_next_good_one(llama, halfway):
+    with toy_trainer(llama, halfway, "steps=9", "checkpoint.every=5", "checkpoint.keep=1") as trainer:
+        with overflowing():
+            trainer.step()
+        assert saved(halfway) == ["step_2", "step_4"]
+        trainer.step()
+        assert saved(halfway) == ["step_6"]
+
+
+def test_a_stop_among_bad_updates_saves_but_removes_nothing(llama, halfway):
+    with overflowing():
+        run_toy(llama, halfway, "checkpoint.keep=1", until=5)
+    assert saved(halfway) == ["step_2", "step_4", "step_5"]
+
+
+def test_a_reward_that_breaks_down_loses_no_step_before_it(llama, tmp_path):
+    def reward(response):
+        return 1 / 0 if trainer.steps_done >= 3 else vowels(response)
+
+    overrides = "checkpoint.every=null", "steps=30"
+    with toy_trainer(llama, tmp_path, *overrides, reward=reward) as trainer, pytest.raises(RunError, match="Zero"):
+        while True:
+            trainer.step()
+    assert trainer.steps_done >= 3
+    assert saved(tmp_path) == [f"step_{trainer.steps_done}"]
+
+
+def test_an_evaluation_that_fails_loses_no_training(llama, unbroken, tmp_path):
+    def reward(prompt, response):
+        return None if prompt == "held out" else vowels(response)
+
+    overrides = f"data.eval={write_rows(tmp_path / 'eval.jsonl', [{'prompt': 'held out'}])}", "checkpoint.every=null"
+    with pytest.raises(RunError, match=r"data\.eval"):
+        run_toy(llama, tmp_path / "run", *overrides, reward=reward)
+    assert saved(tmp_path / "run") == ["step_6"]
+    assert outcome(run_toy(llama, tmp_path / "run"))["weights"] == outcome(unbroken)["weights"]
+
+
+def test_a_setting_from_a_later_release_is_refused(llama, halfway):
+    checkpoint = halfway / "checkpoints" / "step_4"
+    state = json.loads((checkpoint / "state.json").read_text())
+    state["config"]["actor"]["novelty"] = 1
+    size = (checkpoint / "state.json").write_text(json.dumps(state))
+    files = json.loads((checkpoint / "manifest.json").read_text())["files"]
+    edit_manifest(checkpoint, files=files | {"state.json": {"bytes": size, "sha256": hashes(checkpoint)["state.json"]}})
+    with pytest.raises(InputError, match="Upgrade"):
+        toy_trainer(llama, halfway)

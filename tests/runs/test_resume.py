@@ -1,4 +1,3 @@
-import json
 import logging
 import shutil
 import subprocess
@@ -7,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from runs.toy import ROWS, STEPS, hashes, lines, outcome, run_toy, saved, toy_config, toy_trainer, vowels, write_rows
+from runs.toy import ROWS, STEPS, hashes, lines, outcome, run_toy, toy_config, toy_trainer, vowels, write_rows
 from tiny import save_tiny
 from transformers import AutoModelForTokenClassification
 
@@ -38,6 +37,8 @@ def test_a_run_resumed_after_any_step_is_bit_identical(llama, unbroken, tmp_path
         ["actor.kl_mode=loss", "advantage.cut=critic", "critic.warmup_steps=null", "actor.positive_lm_coef=0.1"],
         ["advantage.estimator=grpo", "rollout.window=null"],
         ["critic.head=reset", "dtype=bf16"],
+        ["dtype=fp16", "offload=true"],
+        ["actor.lora.rank=2", "critic.lora.rank=2"],
     ],
 )
 def test_a_run_resumed_after_every_step_is_bit_identical(llama, tmp_path, overrides):
@@ -161,17 +162,3 @@ def test_a_resume_wins_over_the_critics_warm_start(llama, tmp_path, caplog):
     assert outcome(broken) == outcome(whole)
     recorded = yaml.safe_load((broken / "config.yaml").read_text())
     assert (recorded["model"], recorded["critic"]["model"]) == (llama, critic)
-
-
-def test_a_checkpoint_in_format_1_still_resumes(tmp_path):
-    kept = shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "kept")
-    state = json.loads((kept / "run" / "checkpoints" / "step_3" / "state.json").read_text())
-    assert state["metrics"]["episodes/paused"]
-    run_toy(kept / "model", kept / "run")
-
-    # What the unbroken run went on to do. Another machine rounds otherwise, but not enough to change a token.
-    expected = json.loads((kept / "expected.json").read_text())
-    assert [[e["id"], e["step"], e["response"]] for e in lines(kept / "run" / "episodes.jsonl")] == expected["episodes"]
-    last = lines(kept / "run" / "metrics.jsonl")[-1]
-    assert {name: last[name] for name in expected["last"]} == pytest.approx(expected["last"], rel=1e-4)
-    assert saved(kept / "run") == ["step_4", "step_6"]

@@ -21,6 +21,7 @@ def toy_config(model, folder, *overrides):
         "model": str(model),
         "output_dir": str(folder),
         "steps": STEPS,
+        "seed": 5,
         "device": "cpu",
         "dtype": "fp32",
         "scoring": {"workers": 0},

@@ -1,10 +1,8 @@
 """The list of commands, and how their errors reach the user."""
 
 import io
-import logging
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from importlib import metadata
 from typing import Annotated
 
@@ -17,6 +15,7 @@ from greenroom.cli.init import init
 from greenroom.cli.plan import plan
 from greenroom.cli.train import train
 from greenroom.errors import InputError, RunError
+from greenroom.runs.notices import notices_shown
 from greenroom.text import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -48,28 +47,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A terminal's encoding may lack a response's letters.
     try:
-        with _notices_on_stderr():
+        with notices_shown():
             app(args=arguments, prog_name="greenroom")
     except (InputError, RunError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)
-
-
-class _Notices(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        # Looked up each time, as a live display puts its own stream there.
-        print(prefix + printable(self.format(record)), file=sys.stderr, flush=True)
-
-
-@contextmanager
-def _notices_on_stderr() -> Iterator[None]:
-    logger, handler = logging.getLogger("greenroom"), _Notices()
-    level = logger.level
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)

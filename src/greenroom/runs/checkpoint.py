@@ -33,6 +33,7 @@ class State:
     pool: dict[str, Any]
     metrics: Metrics  # of this step
     best: Metrics | None  # of the step with the highest `eval/reward`, where that one is kept
+    failing: bool  # a role's latest update was not finite, so its weights may be ruined
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,19 @@
-"""What a person sees of a run: notices and progress on standard error, and responses from before and after."""
+"""What a person sees of a run: progress on standard error, and responses from before and after."""
 
-import logging
-import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import timedelta
 from itertools import islice
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.table import Column
 
+from greenroom.config import Config
 from greenroom.runs.logs import Log, Record
+from greenroom.runs.notices import say
 from greenroom.text import printable
 from greenroom.types import Metrics
 
@@ -21,35 +21,15 @@ _RECENT_STEPS = 20
 _SAMPLES, _SAMPLE_CHARACTERS, _SEARCHED_EPISODES = 3, 300, 1000
 
 
-class _Notices(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        label = "warning: " if record.levelno >= logging.WARNING else ""
-        _say(label + printable(self.format(record)))
-
-
 @contextmanager
-def notices_shown() -> Iterator[None]:
-    """Show the `greenroom` logger's notices, unless it has been given a handler of its own."""
-    logger, handler = logging.getLogger("greenroom"), _Notices()
-    level = logger.level
-    if not logger.handlers:
-        logger.addHandler(handler)
-        logger.setLevel(level or logging.INFO)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
-
-
-@contextmanager
-def progress_shown(done: int, steps: int) -> Iterator[Callable[[Metrics], None]]:
+def progress_shown(done: int, config: Config) -> Iterator[Callable[[Metrics], None]]:
     """Yield a function to call with each step's metrics. Off a terminal, it prints a plain line."""
-    pace, console = _Pace(steps), Console(stderr=True)
+    steps, pace, console = config.steps, _Pace(config), Console(stderr=True)
     if not (console.is_interactive and console.file.isatty()):
-        yield lambda metrics: _say(f"step {metrics['step']}/{steps}  {pace.describe(metrics)}")
+        yield lambda metrics: say(f"step {metrics['step']}/{steps}  {pace.describe(metrics)}")
         return
     columns = (
+        SpinnerColumn(),  # a step may take minutes
         TextColumn("step {task.completed:.0f}/{task.total}"),
         BarColumn(bar_width=None, table_column=Column(ratio=1)),
         TextColumn("{task.description}", markup=False),
@@ -79,8 +59,8 @@ def before_and_after(episodes: Log) -> list[str]:
 
 
 class _Pace:
-    def __init__(self, steps: int) -> None:
-        self._steps = steps
+    def __init__(self, config: Config) -> None:
+        self._steps, self._warmup_steps = config.steps, config.critic.warmup_steps or 0
         self._ends = deque([time.monotonic()], maxlen=_RECENT_STEPS + 1)
 
     def describe(self, metrics: Metrics) -> str:
@@ -91,13 +71,10 @@ class _Pace:
         if "eval/reward" in metrics:
             parts.append(f"eval {metrics['eval/reward']:.3f}")
         parts.append(f"{metrics['tokens/sampled'] / metrics['time/step']:,.0f} tokens/s")
-        return "  ".join([*parts, f"{left} left"])
-
-
-def _say(line: str) -> None:
-    # `sys.stderr` is looked up each time: the live display replaces it, to print above the bar.
-    with suppress(OSError):  # a closed pipe is no reason to lose a run
-        print(line, file=sys.stderr, flush=True)
+        parts.append(f"{left} left")
+        if metrics["step"] <= self._warmup_steps:
+            parts.append("critic warm-up")
+        return "  ".join(parts)
 
 
 def _few(records: Iterable[Record]) -> list[Record]:

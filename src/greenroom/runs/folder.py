@@ -73,6 +73,8 @@ class RunFolder:
             disk.flush(self.path)
 
     def prune(self, keep: int, newest: Checkpoint) -> None:
+        if newest.state.failing:
+            return  # an older one may be the last that is good
         best = newest.state.best["step"] if newest.state.best else None
         for step, path in list(checkpoints_in(self.checkpoints).items())[keep:]:
             if step != best:

@@ -21,10 +21,10 @@ class Signals:
 
     def __init__(self) -> None:
         self.received: signal.Signals | None = None
+        self.failed_while_interruptible = False
         self._received_at = 0.0
         self._caught = False
         self._interruptible = False
-        self._held = False
 
     @contextmanager
     def caught(self) -> Iterator[None]:
@@ -45,29 +45,18 @@ class Signals:
     @contextmanager
     def interruptible(self) -> Iterator[None]:
         """Inside, a signal raises `Interrupted` at once."""
-        if self._held:
-            yield
-            return
         self._interruptible = True
         try:
             if self.received is None:
                 yield
         except Exception:
             if self.received is None:  # otherwise the same signal has ended a worker, which is no fault of the run
+                self.failed_while_interruptible = True
                 raise
         finally:
             self._interruptible = False
         if self.received is not None:
             raise Interrupted
-
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        """Inside, a signal waits, even where the work is `interruptible`."""
-        self._held = True
-        try:
-            yield
-        finally:
-            self._held = False
 
     def leave_if_received(self) -> None:
         if self.received == signal.SIGINT:
