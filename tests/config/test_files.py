@@ -93,7 +93,7 @@ def test_a_merged_anchor_gives_way_to_the_blocks_own_keys(load):
         ("model: a\nModel: b", "model is set twice"),
         ("model: a\n---\nmodel: b", "line 3: a second document"),
         ("model: a\ndata:\n  template: {q} and", "line 3: not valid YAML"),
-        ("model: a\nactor:\n\tlr: 1\n  epochs: 2", "line 3: not valid YAML"),
+        ("model: a\nactor:\n\tlr: 1\n  epochs: 2", "Replace the tab with spaces"),
         ("model: !!python/name:os.getcwd ''", "the tag"),
         ("model: a\x1b", "control character U+001B"),
         ("- model", "must hold settings"),
@@ -155,7 +155,9 @@ def test_a_hub_id_stays_and_a_missing_folder_is_still_a_path(tmp_path, monkeypat
     assert config.output_dir == str(tmp_path / "o")
 
 
-@pytest.mark.parametrize("override", ["model=" + "x" * 5000, "output_dir=~nobody-at-all/x", "reward=~nobody-at-all/r.py"])
+@pytest.mark.parametrize(
+    "override", ["model=" + "x" * 5000, "output_dir=~nobody-at-all/x", "reward=~nobody-at-all/r.py"]
+)
 def test_an_impossible_path_is_refused(override):
     with pytest.raises(InputError, match="can't be a path"):
         load_config({"model": "m"}, [override])

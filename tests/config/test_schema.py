@@ -25,7 +25,10 @@ def refusal(*overrides):
         ("actor_lr=1", "unknown key actor_lr; the nearest is actor.lr"),
         ("critc.lr=1", "unknown key critc; the nearest is critic"),
         ("actor.lora.rnk=1", "unknown key actor.lora.rnk; the nearest is actor.lora.rank"),
-        ("data.train=[a.csv, {path: b, splt: c}]", "unknown key data.train[1].splt; the nearest is data.train[1].split"),
+        (
+            "data.train=[a.csv, {path: b, splt: c}]",
+            "unknown key data.train[1].splt; the nearest is data.train[1].split",
+        ),
         ("ppo.ppo_epoch=1", "unknown key ppo.ppo_epoch; the nearest is ppo.ppo_epochs"),
         ("actor.epochs=0", "actor.epochs must be a whole number (at least 1), not 0"),
         ("ppo.ppo_epochs=0", "ppo.ppo_epochs must be a whole number (at least 1), not 0"),

@@ -79,5 +79,5 @@ def anchor_source(value: Any, base: Path) -> Any:
     if isinstance(value, dict) and "path" in value:
         return {**value, "path": anchor_source(value["path"], base)}
     if isinstance(value, Path) or (isinstance(value, str) and value.strip() and not is_hub_id(value, base)):
-        return str((base / os.path.expanduser(value)).absolute())  # noqa: PTH111 (Path's raises on "~unknown")
+        return os.path.normpath(base / os.path.expanduser(value))  # noqa: PTH111 (Path's raises on "~unknown")
     return value

@@ -34,10 +34,10 @@ def parse(text: str, origin: str) -> Any:
         return _Builder(_as_yaml(text), origin).document()
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(
-            f"{origin}{line}: not valid YAML or JSON ({error.problem}). "
-            "Check the indentation and brackets, and put quotes around text that has : { [ or #"
-        ) from None
+        fix = "Check the indentation and brackets, and put quotes around text that has : { [ or #"
+        if "'\\t'" in str(error.problem):
+            fix = "Replace the tab with spaces: beside spaces, its width would be a guess"
+        raise InputError(f"{origin}{line}: not valid YAML or JSON ({error.problem}). {fix}") from None
     except yaml.reader.ReaderError as error:
         number = text.count("\n", 0, error.position) + 1
         raise InputError(f"{origin}, line {number}: remove the control character U+{error.character:04X}") from None

@@ -49,7 +49,7 @@ def unknown_key(path: KeyPath, schema: Shape) -> str:
 
     def likeness(key: str) -> float:
         own = SequenceMatcher(None, name.lower(), key.rpartition(".")[2]).ratio()
-        whole = SequenceMatcher(None, dotted((*block, name)).lower(), key).ratio() if not block else 0
+        whole = 0 if block else SequenceMatcher(None, name.lower(), key.replace(".", "_")).ratio()
         return max(own, whole) + (0.15 if key in siblings else 0)
 
     scores = {key: likeness(key) for key in [*siblings, *dict(schema.settings())]}

@@ -47,7 +47,8 @@ def _text_rows(file: IO[str], name: str, kind: str, expected: set[str]) -> Itera
     if not start or kind == "json" or start.startswith(('{"', '[{"')):
         return json_rows(file, name)
     header = find_header(file, name, expected)
-    if kind == "text" and not (header and header.width > 1 and header.separator == "\t"):
+    is_table = header and (header.known > 1 or (header.width > 1 and header.separator == "\t"))
+    if kind == "text" and not is_table:
         file.seek(0)
         return ((number, line.rstrip()) for number, line in enumerate(lines_of(file, name), 1) if line.strip())
     if not header:

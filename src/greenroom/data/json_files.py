@@ -1,5 +1,6 @@
 """JSON Lines and JSON, told apart by content, and read a row at a time."""
 
+import io
 import json
 import re
 from collections.abc import Iterator
@@ -16,14 +17,17 @@ MAX_VALUE = 256 * MIB  # an object that wraps the rows is parsed whole
 
 _ASIDES = ("//", "#", "```")  # comments, and the fence that comes along from a chat or a README
 _BETWEEN_ROWS = re.compile(r"(?:[\s,\ufeff]+|(?://|#|```).*)*+")
+# Strings are matched, also one that the end of the buffer cuts, only so that what is inside them is passed over.
+_SLACK = re.compile(r""""(?:[^"\\]|\\[\s\S]?)*+"?|(?P<slack>//.*(?=\n)|,(?=\s*[}\]]))|(?://|#|```).*""")
+_NEAR_END = re.compile(r",?\s*+(?://.*+|[\s\S]{0,16})\Z")
 _DECODER = json.JSONDecoder(strict=False)
 
 
 def json_rows(file: IO[str], name: str) -> Iterator[tuple[int, Any]]:
     """Each row, with the number of the line on which it starts."""
-    reader = _read_lines if _is_json_lines(file) else _read_document
+    is_lines = _is_json_lines(file)
     file.seek(0)
-    return reader(file, name)
+    return _read_lines(file, name) if is_lines else _read_document(file, name)
 
 
 def _is_json_lines(file: IO[str]) -> bool:
@@ -40,13 +44,9 @@ def _read_lines(file: IO[str], name: str) -> Iterator[tuple[int, Any]]:
         try:
             value = from_json(line)
         except ValueError:  # the standard parser is slower, but more lenient, and explains itself better
-            if not line.strip() or line.lstrip().startswith(_ASIDES):
-                continue
-            try:
-                value = _DECODER.decode(line.rstrip().removesuffix(","))
-            except (ValueError, RecursionError) as error:
-                raise _broken(name, number, error, f"column {getattr(error, 'colno', 1)}") from None
-        yield number, value
+            yield from _Cursor(io.StringIO(line.rstrip()), name, number).values()
+        else:
+            yield number, value
 
 
 def _read_document(file: IO[str], name: str) -> Iterator[tuple[int, Any]]:
@@ -60,20 +60,27 @@ def _read_document(file: IO[str], name: str) -> Iterator[tuple[int, Any]]:
         if not cursor.at_end():
             raise InputError(f"{name}, line {cursor.line}: more follows the end of the array. Keep all rows in one.")
         return
-    values = iter(lambda: None if cursor.at_end() else cursor.value(), None)
+    values = cursor.values()
     first = list(islice(values, 2))
-    if len(first) == 1 and isinstance(first[0][1], dict):
+    if len(first) == 1 and _may_hold_rows(first[0][1], name):
         yield from ((first[0][0], row) for row in rows_of(first[0][1]))
     else:
         yield from chain(first, values)
 
 
+def _may_hold_rows(value: Any, name: str) -> bool:
+    """The only row of a JSON Lines file may have a list of objects in it, such as a question's choices."""
+    if not isinstance(value, dict):
+        return False
+    return name.lower().endswith((".json", ".json.gz")) or not any(isinstance(part, str) for part in value.values())
+
+
 class _Cursor:
     """A place in a JSON file, of which only a stretch is in memory."""
 
-    def __init__(self, file: IO[str], name: str) -> None:
+    def __init__(self, file: IO[str], name: str, line: int = 1) -> None:
         self._file, self._name = file, name
-        self._text, self._at, self.line = "", 0, 1
+        self._text, self._at, self.line = "", 0, line
 
     def at_end(self) -> bool:
         """Move to the next value or bracket, and say if there is none."""
@@ -89,21 +96,34 @@ class _Cursor:
         self._at += found
         return found
 
+    def values(self) -> Iterator[tuple[int, Any]]:
+        while not self.at_end():
+            yield self.value()
+
     def value(self) -> tuple[int, Any]:
         while True:
             try:
                 value, end = _DECODER.raw_decode(self._text, self._at)
             except json.JSONDecodeError as error:
-                may_be_cut = error.msg.startswith("Unterminated") or len(self._text) - error.pos < 16
-                if may_be_cut and self._read_more():
+                may_be_cut = error.msg.startswith("Unterminated") or _NEAR_END.match(self._text, error.pos)
+                if (may_be_cut and self._read_more()) or self._blank_slack():
                     continue
-                line = self.line + self._text.count("\n", self._at, error.pos)
-                raise _broken(self._name, self.line, error, f"line {line}") from None
+                below = self._text.count("\n", self._at, error.pos)
+                place = f"line {self.line + below}" if below else f"its character {error.pos - self._at + 1}"
+                raise _broken(self._name, self.line, error, place) from None
             except (ValueError, RecursionError) as error:
                 raise _broken(self._name, self.line, error, "") from None
             line = self.line
             self._move_to(end)
             return line, value
+
+    def _blank_slack(self) -> bool:
+        """Put spaces for the comments and closing commas that people type, and say if there were any."""
+        rest = self._text[self._at :]
+        mended = _SLACK.sub(lambda found: " " * len(found[0]) if found["slack"] else found[0], rest)
+        if mended != rest:
+            self._text, self._at = mended, 0
+        return mended != rest
 
     def _move_to(self, place: int) -> None:
         self.line += self._text.count("\n", self._at, place)

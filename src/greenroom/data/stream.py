@@ -19,7 +19,7 @@ class PromptStream:
 
     def __init__(self, prompts: Prompts, seed: int, shuffle: bool) -> None:
         self.place = 0
-        self.left_out = 0
+        self._left_out, self._next_warning = 0, 1
         self._prompts, self._seed, self._shuffle = prompts, seed, shuffle
         self._lap, self._order = -1, np.empty(0, dtype=np.int64)
 
@@ -31,14 +31,15 @@ class PromptStream:
             if task := self._prompts.task(row):
                 return task
             skipped.add(row)
-            self.left_out += 1
+            self._left_out += 1
             if len(skipped) == len(self._prompts):
                 raise InputError(
                     f"Every prompt is empty or too long, as in {self._prompts.why_left_out(row)}. "
                     "Check data.prompt_column, data.max_prompt_tokens and the model's context length."
                 )
-            if self.left_out == 1:
-                logger.warning("%s. It is left out, as any others like it will be.", self._prompts.why_left_out(row))
+            if self._left_out == self._next_warning:
+                self._next_warning *= 10
+                logger.warning("%s. Prompts left out so far: %d.", self._prompts.why_left_out(row), self._left_out)
 
     def _row_at(self, place: int) -> int:
         lap, offset = divmod(place, len(self._prompts))

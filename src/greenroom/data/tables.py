@@ -4,7 +4,7 @@ import csv
 import logging
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import IO, Any
 
@@ -15,6 +15,7 @@ from greenroom.errors import InputError
 logger = logging.getLogger(__name__)
 
 HEADER_LINES = 50  # the header is looked for among so many
+_TITLE_LINES = 4
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
 _ASIDES = ("#", "```")
@@ -26,6 +27,7 @@ class Header:
     separator: str
     names: list[str]  # empty for a column with no name
     padded: bool  # with a space after each separator
+    known: int  # how many of the names were expected
 
     @property
     def width(self) -> int:
@@ -36,22 +38,28 @@ def find_header(file: IO[str], name: str, expected: set[str]) -> Header | None:
     """The line and separator that give the most of the expected column names. The earliest wins a tie."""
     file.seek(0)
     lines = list(islice(lines_of(file, name), HEADER_LINES))
-    hint = re.match(r'"?sep=(.)"?\W*$', lines[0], re.IGNORECASE) if lines else None
+    hint = re.match(r'"?sep=([^\w"\n])"?\W*$', lines[0], re.IGNORECASE) if lines else None
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     best, best_rank = None, (0, 0, 0, 0)
     for separator in hint[1] if hint else _SEPARATORS:
         widest = 0
         for number, line in enumerate(lines, 1):
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-            header = Header(number, separator, [cell.strip() for cell in cells], f"{separator} " in line)
-            known = len({fold(cell) for cell in header.names} & expected)
+            known = len({fold(cell) for cell in cells} & expected)
+            header = Header(number, separator, [cell.strip() for cell in cells], f"{separator} " in line, known)
             # One familiar word in a line no wider than those above it is a cell of data, not a header.
-            if known > (header.width <= widest) and (rank := (known, header.width, -number, len(cells))) > best_rank:
+            stands_out = header.width > widest or (header.width == 1 and _is_title(lines[: number - 1]))
+            if known > (not stands_out) and (rank := (known, header.width, -number, len(cells))) > best_rank:
                 best, best_rank = header, rank
             widest = max(widest, 0 if line.startswith(_ASIDES) else header.width)
     if best and len(best.names) == 1:
-        return Header(best.line, _separator_below(lines[best.line :]), best.names, padded=False)
+        return replace(best, separator=_separator_below(lines[best.line :]), padded=False)
     return best
+
+
+def _is_title(lines: list[str]) -> bool:
+    """Whether these are few enough for a title, and don't end inside a quoted cell."""
+    return len(lines) <= _TITLE_LINES and "".join(lines).count('"') % 2 == 0
 
 
 def _separator_below(lines: list[str]) -> str:

@@ -1,0 +1,103 @@
+import csv
+import io
+import random
+import re
+
+import pytest
+
+from greenroom.errors import InputError
+
+ROWS = [("Zoë has 3, and buys 4; how many?", "007"), ('Say "half"', "1/2"), ("Two lines:\n10 x 100?", "1,000")]
+
+
+def table(rows=ROWS, header=("question", "answer"), **dialect):
+    text = io.StringIO()
+    csv.writer(text, **{"lineterminator": "\n", **dialect}).writerows([header, *rows])
+    return text.getvalue()
+
+
+CLEAN = table()
+SAVED = {
+    "clean": CLEAN,
+    "CRLF": CLEAN.replace("\n", "\r\n"),
+    "CR": CLEAN.replace("\n", "\r"),
+    "CR doubled by text mode": table(lineterminator="\r\r\n"),
+    "no last line end": CLEAN.rstrip(),
+    "semicolons": table(delimiter=";"),
+    "tabs": table(delimiter="\t"),
+    "bars": table(delimiter="|"),
+    "all quoted": table(quoting=csv.QUOTE_ALL),
+    "padded": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
+    "separator hint": "sep=:\n" + table(delimiter=":"),
+    "letter case and spaces": table(header=("Question ", "ANSWER")),
+    "title": "Sums, week 1\n\n" + CLEAN,
+    "title that is a column's name": "Questions,\n,\n" + CLEAN,
+    "group names": "given,wanted\n" + CLEAN,
+    "comments": "# exported\n" + CLEAN + "# end\n",
+    "blank rows": table([ROWS[0], (), ("", ""), *ROWS[1:], (" ",)]),
+    "fence": f"```csv\n{CLEAN}```\n",
+    "index and empty columns": table([(i, *row, "") for i, row in enumerate(ROWS)], ("", "question", "answer", "")),
+    "two files joined": "\ufeff" + table(ROWS[:1]) + "\ufeff" + table(ROWS[1:]),
+}
+
+
+@pytest.mark.parametrize("way", SAVED)
+def test_a_table_reads_the_same_however_it_was_saved(read, save, way):
+    assert read(save("rows.csv", SAVED[way])) == ROWS
+
+
+@pytest.mark.parametrize("separator", ",;\t|")
+def test_any_cells_come_back_as_they_were_written(read, save, separator):
+    rng = random.Random(separator)
+    pieces = [*",;\t|\"'\n #\\é", "007", "1.50", "NA", "null", "True", "\u2028"]
+    for _ in range(25):
+        rows = [tuple(start + "".join(rng.choices(pieces, k=4)) for start in ("q", "")) for _ in range(4)]
+        assert read(save("rows.csv", table(rows, delimiter=separator))) == rows
+
+
+@pytest.mark.parametrize("title", ["", "Reviews\n", '"Reviews, week 1"\n\n'])
+def test_under_a_lone_name_commas_are_punctuation(read, save, title):
+    path = save("rows.csv", title + "prompt\nwell, then\n# one\n")
+    assert read(path) == [("well, then", None), ("# one", None)]
+
+
+def test_a_tsv_with_unpaired_quotes_keeps_them(read, save):
+    assert read(save("rows.tsv", 'prompt\tanswer\n"Hi" he said\t1\n"so\t2\n')) == [('"Hi" he said', "1"), ('"so', "2")]
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+def test_a_table_named_txt_keeps_its_answers_out_of_the_prompts(read, save, separator):
+    assert read(save("rows.txt", table(delimiter=separator))) == ROWS
+
+
+def test_plain_text_has_a_prompt_on_each_line(read, save):
+    lines = ["text, they say", "# one", '"two']
+    assert read(save("rows.txt", "\r\n\r\n".join(lines))) == [(line, None) for line in lines]
+
+
+def test_a_header_is_found_by_the_names_in_the_config(read, save):
+    path = save("rows.csv", "Title\n" + table(header=("Frage", "Antwort")))
+    assert read(path, prompt_column="frage", answer_column="antwort") == ROWS
+    assert read(path, template="{Frage}", answer_column="Antwort") == ROWS
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN + "10 x 100?,1,000\n", "rows.csv, line 6: the header has 2 columns, but this row has 3"),
+        (CLEAN + "no answer\n", "line 6: the header has 2 columns, but this row has 1"),
+        (CLEAN + '"open,1\nnext,2\n', "line 6: the row's quotes don't pair up"),
+        ("prompt\n1+1,2\n2+2,4\n", "line 2: the header has 1 columns, but this row has 2"),
+        ("prompt,answer,answer\na,b,c\n", "two columns are named 'answer'"),
+        ("1+1,2\n2+2,4\n", "No header"),
+        ("q,kind\n1+1,question\n2+2,question\n", "No header"),
+        ('q,a\n"read the\ntext\nbelow",1\n', "No header"),
+        ('sep="\nq,a\n', "No header"),
+        ("question,answer\n", "no rows"),
+        ("", "no rows"),
+    ],
+    ids=lambda value: value[-24:],
+)
+def test_an_ambiguous_table_is_refused_with_its_cause(read, save, content, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        read(save("rows.csv", content))
