@@ -121,7 +121,14 @@ def test_a_verl_script_takes_verls_defaults_and_units(converted):
 def test_the_truncated_recipe_brings_its_own_defaults(converted):
     script = "python -m recipe.tppo.main_tppo actor_rollout_ref.model.path=m data.max_response_length=24576"
     expected = {"rollout.window": 8192, "rollout.samples": 16, "advantage.edge_tokens": 8, "critic.clip_high": 0.6}
-    assert_has(converted("run.sh", script), expected | {"advantage.length_alpha": 0.05, "actor.positive_lm_coef": 0.1})
+    expected |= {"advantage.length_alpha": 0.05, "actor.positive_lm_coef": 0.1, "reward": "math"}
+    assert_has(converted("run.sh", script), expected)
+
+
+@pytest.mark.parametrize("here", ["$PWD", "$(pwd)", "`pwd`"])
+def test_the_working_directory_becomes_a_relative_path(converted, here):
+    script = f"python -m verl.trainer.main_ppo actor_rollout_ref.model.path={here}/m"
+    assert converted("run.sh", script).settings["model"] == "./m"
 
 
 def test_verls_yaml_and_script_agree(converted):

@@ -1,10 +1,10 @@
 import json
 
 import pytest
+from tiny import tiny_tokenizer
 
 from greenroom.config.data import DataConfig
 from greenroom.data import open_prompts
-from tiny import tiny_tokenizer
 
 
 @pytest.fixture(scope="session")

@@ -1,10 +1,10 @@
 import pytest
+from tiny import CHAT_TEMPLATE, tiny_tokenizer
 from tokenizers import processors
 
 from greenroom.config.data import DataConfig
 from greenroom.data import open_prompts
 from greenroom.errors import InputError
-from tiny import CHAT_TEMPLATE, tiny_tokenizer
 
 OWN_SYSTEM = [{"role": "system", "content": "own"}, {"role": "user", "content": "hi"}]
 RENDERED = "<turn>user:hi<eos><turn>assistant:"

@@ -23,7 +23,7 @@ SAVED = {
     "a comma after each last value": LINES.replace("}\n", ",}\n"),
     "joined with no line end": f"{EACH[0]}\n{EACH[1]}{EACH[2]}",
     "joined with byte order marks": "".join(f"\ufeff{line}\n" for line in EACH),
-    "keys in other cases": f"{EACH[0].replace('question', 'Question')}\n{EACH[1].replace('answer', 'ANSWER')}\n{EACH[2]}",
+    "keys in other cases": LINES.replace("question", "Question", 1).replace("answer", "ANSWER", 2),
     "an array": json.dumps(ROWS),
     "an indented array": PRETTY,
     "an array typed by hand": PRETTY.replace("\n  }", ', // 5" of it\n  }').replace("\n]", ",\n]"),

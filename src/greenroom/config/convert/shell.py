@@ -47,6 +47,11 @@ def read_script(text: str) -> Script:
     return script
 
 
+def _output_of(command: str) -> str:
+    program = command.strip().partition(" ")[0]
+    return "." if program == "pwd" else "${" + program + "}"
+
+
 class _Reader:
     def __init__(self, text: str, script: Script, depth: int = 0) -> None:
         if depth > MAX_DEPTH:
@@ -100,7 +105,7 @@ class _Reader:
             elif character == "'" and not quoted:
                 pieces.append(self._until("'"))
             elif character == "`":
-                pieces.append("${" + self._until("`") + "}")
+                pieces.append(_output_of(self._until("`")))
             elif character == "$":
                 value = self._expansion()
                 pieces.append(re.sub(r"\s+", _BREAK, value) if split and not quoted else value)
@@ -121,7 +126,7 @@ class _Reader:
         elif self._text.startswith("((", self._at):
             value = self._arithmetic(self._inner(self._balanced("(", ")")))
         elif self._text.startswith("(", self._at):
-            value = "${" + self._balanced("(", ")").strip().partition(" ")[0] + "}"
+            value = _output_of(self._balanced("(", ")"))
         else:
             value = self._braced(found[0]) if (found := self._take(_VARIABLE)) else "$"
         self._script.expanded += len(value)

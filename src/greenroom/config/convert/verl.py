@@ -23,7 +23,7 @@ def convert(foreign: Foreign) -> dict[str, Any]:
         key = "trainer.total_epochs"
         common.steps_from_epochs(foreign, key, foreign.number(key, 30), settings["rollout.prompts"])
         del settings["steps"]
-    return settings | {"reward": _reward(foreign, settings["rollout.max_new_tokens"])}
+    return settings | {"reward": _reward(foreign, settings["rollout.max_new_tokens"], recipe)}
 
 
 def _run(foreign: Foreign) -> dict[str, Any]:
@@ -190,7 +190,7 @@ def _role(foreign: Foreign, role: str, settings: dict[str, Any], lr: float, warm
     }
 
 
-def _reward(foreign: Foreign, longest: int) -> Any:
+def _reward(foreign: Foreign, longest: int, recipe: bool) -> Any:
     entries: list[dict[str, Any]] = []
     # verl has moved these blocks under `reward`, and scripts of both ages are in use.
     for top in "reward.", "":
@@ -201,6 +201,9 @@ def _reward(foreign: Foreign, longest: int) -> Any:
         if foreign.flag(f"{top}reward_model.enable") and not entries:
             model = foreign.text(f"{top}reward_model.model_path") or foreign.text(f"{top}reward_model.model.path")
             entries += [{"model": model}] if model else []
+    if not entries and recipe:
+        entries.append({"function": "math"})
+        foreign.note("reward", "none is named, and the recipe is for maths, so `math` scores every row 1 or 0")
     if not entries:
         foreign.note("reward", "none is named, so maths data is scored 1 or 0 by `math`, as its data_source implies")
     for top in "reward", "reward_model":

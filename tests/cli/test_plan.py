@@ -1,0 +1,36 @@
+import json
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture
+def plan(greenroom, llama):
+    Path("sums.csv").write_text("Question;Answer\n1+1=;2\n;3\n")
+    Path("noisy.py").write_text("print('on import')\ndef reward(response, answer):\n    return 0.0\n")
+    return lambda *more: greenroom("plan", f"model={llama}", "data.train=sums.csv", "reward=noisy.py:reward", *more)
+
+
+def test_nemo_rls_names_set_both_budgets_and_standard_output_is_json_alone(plan):
+    result = plan("steps=10", "critic.warmup_steps=4", "ppo.ppo_epochs=2", "ppo.critic_ppo_epochs=3", "--json")
+    planned = json.loads(result.out)
+    assert (planned["actor"]["updates"], planned["critic"]["updates"], planned["critic"]["head"]) == (12, 30, "fresh")
+    assert planned["data"] == {"rows": 2, "prompt_column": "Question", "answer_column": "Answer"}
+
+
+def test_the_critics_epochs_follow_an_override(plan):
+    assert json.loads(plan("steps=10", "actor.epochs=3", "--json").out)["critic"]["updates"] == 30
+
+
+def test_the_summary_says_what_was_found_and_nothing_is_written(plan):
+    result = plan()
+    assert result.status == 0
+    assert "prompt in 'Question'; answer in 'Answer'; plain text; 1 left out (1 empty)" in result.out
+    assert not Path("runs").exists()
+
+
+def test_a_broken_row_is_status_2(plan):
+    Path("broken.jsonl").write_text('{"prompt": "a"}\n{"prompt": "b"}\n{"prompt"\n')
+    result = plan("data.train=broken.jsonl")
+    assert (result.status, result.out) == (2, "")
+    assert "broken.jsonl, line 3" in result.err
