@@ -2,6 +2,8 @@ import json
 import shutil
 
 import pytest
+import torch
+from models.critic.checkpoints import IDS
 from runs.toy import hashes, run_toy, write_rows
 from tiny import CHAT_TEMPLATE, save_tiny
 from transformers import AutoModelForCausalLM, AutoModelForTokenClassification, AutoTokenizer
@@ -37,6 +39,37 @@ def test_a_checkpoint_becomes_hugging_face_folders(run, tmp_path, capsys, source
         assert hashes(folder).items() > hashes(run / "checkpoints" / f"step_{step}" / role).items()
         assert not any(kind.from_pretrained(folder, output_loading_info=True)[1].values())
         assert AutoTokenizer.from_pretrained(folder).chat_template == CHAT_TEMPLATE
+
+
+@pytest.mark.parametrize("adapted", [["actor", "critic"], ["actor"], ["critic"]])
+def test_lora_is_exported_as_an_adapter_or_merged(tmp_path, adapted):
+    base = save_tiny(tmp_path / "base", chat=True)
+    run = run_toy(base, tmp_path / "run", "steps=4", *(f"{role}.lora.rank=2" for role in adapted))
+    assert export(run, tmp_path / "plain") == export(run, tmp_path / "merged", "--merge") == 0
+    kinds = {"actor": AutoModelForCausalLM, "critic": AutoModelForTokenClassification}
+    expected = {role: kind.from_pretrained(run / role, num_labels=1)(IDS).logits for role, kind in kinds.items()}
+    shutil.rmtree(base)
+    for role, kind in kinds.items():
+        plain, merged = tmp_path / "plain" / role, tmp_path / "merged" / role
+        assert hashes(plain) == hashes(run / role)
+        assert (plain / "adapter_config.json").exists() == (role in adapted) == (hashes(merged) != hashes(plain))
+        torch.testing.assert_close(kind.from_pretrained(merged)(IDS).logits, expected[role], atol=1e-5, rtol=0)
+        assert AutoTokenizer.from_pretrained(merged).chat_template == CHAT_TEMPLATE
+
+
+@pytest.mark.parametrize("role", ["actor", "critic"])
+@pytest.mark.parametrize("fate", ["gone", "changed"])
+def test_a_merge_without_the_true_base_is_refused_and_writes_nothing(tmp_path, capsys, role, fate):
+    bases = {each: save_tiny(tmp_path / each) for each in ("actor", "critic")}
+    lora = "actor.lora.rank=2", "critic.lora.rank=2", f"critic.model={bases['critic']}"
+    run = run_toy(bases["actor"], tmp_path / "run", *lora, until=1)
+    shutil.rmtree(bases[role])
+    if fate == "changed":
+        save_tiny(tmp_path / role, seed=1)
+    assert export(run, tmp_path / "out", "--merge") == 2
+    assert f"the adapter {run}/checkpoints/step_1/{role}" in capsys.readouterr().err
+    assert not hashes(tmp_path / "out")
+    assert export(run, tmp_path / "out") == 0
 
 
 def test_damage_is_passed_over_in_a_run_and_refused_in_a_named_checkpoint(run, tmp_path, capsys):

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
@@ -47,7 +46,11 @@ def _reading(what: str, name: str) -> Iterator[None]:
     try:
         with quiet_transformers():
             yield
-    except (OSError, ValueError, KeyError, SafetensorError, pickle.UnpicklingError) as error:
+    except (InputError, MemoryError):
+        raise
+    except pickle.UnpicklingError as error:  # torch's own message advises running the file's code
+        raise InputError(f"The {what} of {name} are damaged, or hold more than tensors. Use safetensors.") from error
+    except Exception as error:  # parsers raise errors of every kind
         cause = str(error).strip().split("\n")[0]
         raise InputError(f"Can't read the {what} of {name}; check the name and its files. {cause}") from error
 

@@ -3,15 +3,13 @@
 import json
 import logging
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 from greenroom.errors import InputError
 from greenroom.runs.checkpoint import MANIFEST, Checkpoint, newest_whole
-from greenroom.runs.disk import publishing
+from greenroom.runs.disk import publishing, remove
 
 log = logging.getLogger(__name__)
 
@@ -33,12 +31,12 @@ def export_checkpoint(source: Path, destination: Path, best: bool = False, merge
     except OSError as error:
         raise InputError(f"can't make the folder {destination}: {error.strerror}. Export to another one.") from error
     log.info("Exporting step %d, from %s.", checkpoint.state.step, checkpoint.path)
-    loaders = _adapter_loaders(checkpoint) if merge else {}
-    for role in checkpoint.roles:
-        if role in loaders:
-            _merge_role(checkpoint, role, destination, loaders[role]())
-        else:
-            _copy_role(checkpoint, role, destination)
+    with ExitStack() as undo:  # half an export would be in the way of the next try
+        for role, folder in zip(checkpoint.roles, folders, strict=True):
+            write = _merge_role if merge and f"{role}/adapter_config.json" in checkpoint.files else _copy_role
+            write(checkpoint, role, destination)
+            undo.callback(remove, folder)
+        undo.pop_all()
     return folders
 
 
@@ -70,23 +68,13 @@ def _copy_role(checkpoint: Checkpoint, role: str, destination: Path) -> None:
                 shutil.copyfile(checkpoint.path / name, copy)
 
 
-def _adapter_loaders(checkpoint: Checkpoint) -> dict[str, Callable[[], Any]]:
-    """For each role that is an adapter, what loads it merged. A base that is gone is refused before any is written."""
+def _merge_role(checkpoint: Checkpoint, role: str, destination: Path) -> None:
     from greenroom.models.critic import inspect_critic, load_critic
-    from greenroom.models.formats.adapter import is_adapter
-    from greenroom.models.loading import load_policy
+    from greenroom.models.loading import load_policy, load_tokenizer, quiet_transformers
 
-    actor, critic = str(checkpoint.path / "actor"), str(checkpoint.path / "critic")
-    loaders: dict[str, Callable[[], Any]] = {"actor": partial(load_policy, actor)} if is_adapter(actor) else {}
-    if "critic" in checkpoint.roles and is_adapter(critic):
-        loaders["critic"] = partial(load_critic, inspect_critic(critic, actor, "keep"))
-    return loaders
-
-
-def _merge_role(checkpoint: Checkpoint, role: str, destination: Path, model: Any) -> None:
-    from greenroom.models.loading import load_tokenizer, quiet_transformers
-
-    tokenizer = load_tokenizer(str(checkpoint.path / role))
+    source, actor = str(checkpoint.path / role), str(checkpoint.path / "actor")
+    model = load_policy(source) if role == "actor" else load_critic(inspect_critic(source, actor, "keep"))
+    tokenizer = load_tokenizer(source)
     with _stamped(destination / role, checkpoint) as draft, quiet_transformers():
         model.save_pretrained(draft)
         tokenizer.save_pretrained(draft)

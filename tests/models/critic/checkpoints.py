@@ -4,7 +4,9 @@ import json
 from pathlib import Path
 
 import torch
+from peft import get_peft_model
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForTokenClassification
 
 from greenroom.models.critic import inspect_critic, load_critic
 
@@ -30,6 +32,17 @@ def edit_weights(folder, add=None, drop=(), prefix="", file="model.safetensors")
 def edit_json(folder, file="config.json", **changes):
     path = Path(folder) / file
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def train_adapter(folder, base, config, kind=AutoModelForTokenClassification):
+    """Save an adapter whose every trainable tensor has moved."""
+    torch.manual_seed(0)
+    model = get_peft_model(kind.from_pretrained(base, num_labels=1), config).eval()
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += torch.randn_like(parameter) / 20
+    model.save_pretrained(folder)
+    return model
 
 
 def plain_values(model, weight, bias=0.0):

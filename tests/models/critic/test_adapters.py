@@ -12,8 +12,9 @@ from models.critic.checkpoints import (
     load,
     noise,
     plain_values,
+    train_adapter,
 )
-from peft import IA3Config, LoHaConfig, LoKrConfig, LoraConfig, get_peft_model
+from peft import IA3Config, LoHaConfig, LoKrConfig, LoraConfig
 from tiny import save_tiny, tiny_model
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForTokenClassification
 
@@ -27,20 +28,9 @@ QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
 CRITIC = {"task_type": "TOKEN_CLS", "target_modules": ["q_proj", "down_proj"]}
 
 
-def train(folder, base, config, kind=AutoModelForTokenClassification):
-    """Save an adapter whose every trainable tensor has moved."""
-    torch.manual_seed(0)
-    model = get_peft_model(kind.from_pretrained(base, num_labels=1), config).eval()
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data += torch.randn_like(parameter) / 20
-    model.save_pretrained(folder)
-    return model
-
-
 @pytest.fixture
 def adapter(tmp_path, llama):
-    train(tmp_path, llama, LoraConfig(r=2, **CRITIC))
+    train_adapter(tmp_path, llama, LoraConfig(r=2, **CRITIC))
     return str(tmp_path)
 
 
@@ -62,7 +52,7 @@ def adapter(tmp_path, llama):
 )
 def test_an_adapter_gives_its_own_values_and_saves_as_a_whole_model(tmp_path, family, config):
     base = save_tiny(tmp_path / "base", family)
-    producer = train(tmp_path / "adapter", base, config)
+    producer = train_adapter(tmp_path / "adapter", base, config)
     before = torch.get_rng_state()
     critic = load(tmp_path / "adapter", base, "keep")
     assert torch.equal(torch.get_rng_state(), before)
@@ -74,7 +64,7 @@ def test_an_adapter_gives_its_own_values_and_saves_as_a_whole_model(tmp_path, fa
 
 def test_the_adapters_head_replaces_its_bases(tmp_path):
     base = save_tiny(tmp_path / "base", kind=AutoModelForTokenClassification, num_labels=1)
-    producer = train(tmp_path / "adapter", base, LoraConfig(r=2, **CRITIC))
+    producer = train_adapter(tmp_path / "adapter", base, LoraConfig(r=2, **CRITIC))
     assert_values(load(tmp_path / "adapter", base), producer(IDS).logits[..., 0])
 
 
@@ -88,8 +78,8 @@ def test_the_adapters_head_replaces_its_bases(tmp_path):
 )
 def test_a_policy_that_is_an_adapter_gives_its_backbone_and_a_fresh_head(tmp_path, kind, family, targets):
     base = save_tiny(tmp_path / "base", family)
-    train(tmp_path / "adapter", base, LoraConfig(r=2, target_modules=targets), kind)
-    producer = train(tmp_path / "body", base, LoraConfig(r=2, target_modules=["q_proj"]), kind)
+    train_adapter(tmp_path / "adapter", base, LoraConfig(r=2, target_modules=targets), kind)
+    producer = train_adapter(tmp_path / "body", base, LoraConfig(r=2, target_modules=["q_proj"]), kind)
     assert_fresh(load(tmp_path / "body"), producer.merge_and_unload())
     if "lm_head" in targets:  # even when tied, an adapter on the output leaves the embeddings alone
         assert torch.equal(
@@ -97,8 +87,16 @@ def test_a_policy_that_is_an_adapter_gives_its_backbone_and_a_fresh_head(tmp_pat
         )
 
 
+def test_an_adapter_on_both_tied_embeddings_changes_the_backbones_once(tmp_path):
+    base = save_tiny(tmp_path / "base", "qwen2")
+    config = LoraConfig(r=2, target_modules=["embed_tokens"], ensure_weight_tying=True)
+    producer = train_adapter(tmp_path / "adapter", base, config, AutoModelForCausalLM).get_base_model()
+    found, expected = load(tmp_path / "adapter").backbone(IDS), producer.model(IDS)
+    torch.testing.assert_close(found.last_hidden_state, expected.last_hidden_state, atol=1e-5, rtol=0)
+
+
 def test_trls_head_is_found_beside_an_adapter(tmp_path, llama):
-    producer = train(tmp_path, llama, LoraConfig(r=2, task_type="CAUSAL_LM"), AutoModelForCausalLM)
+    producer = train_adapter(tmp_path, llama, LoraConfig(r=2, task_type="CAUSAL_LM"), AutoModelForCausalLM)
     weight, bias = noise(1, 32), noise(1)
     torch.save({"v_head.summary.weight": weight, "v_head.summary.bias": bias}, tmp_path / "pytorch_model.bin")
     assert_values(load(tmp_path, llama), plain_values(producer.get_base_model(), weight, bias))
@@ -106,7 +104,7 @@ def test_trls_head_is_found_beside_an_adapter(tmp_path, llama):
 
 def test_an_adapter_on_the_head_is_not_dropped(tmp_path):
     base = save_tiny(tmp_path / "base", kind=AutoModelForTokenClassification, num_labels=1)
-    train(tmp_path / "adapter", base, LoraConfig(r=2, target_modules=["q_proj", "score"]))
+    train_adapter(tmp_path / "adapter", base, LoraConfig(r=2, target_modules=["q_proj", "score"]))
     with pytest.raises(InputError, match="adapts its value head"):
         inspect_critic(str(tmp_path / "adapter"), base, "auto")
 

@@ -1,26 +1,21 @@
-"""Checkpoints in Megatron's layout, built row by row and written by torch.distributed.checkpoint."""
-
 import pickle
 import re
 import sys
 
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
 from models.critic.checkpoints import Trap, assert_fresh, assert_same_weights, assert_values, load, noise, plain_values
-from safetensors.torch import load_file
+from models.critic.megatron_layout import EMBEDDING, megatron_state, write
 from tiny import FAMILIES, save_tiny, tiny_tokenizer
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
+from torch.distributed.checkpoint.planner import WriteItemType
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from greenroom.errors import InputError
 from greenroom.models.critic import inspect_critic
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
-
 WEIGHT, BIAS = noise(1, 32), noise(1)
 HEAD = {"output_layer.weight": WEIGHT, "output_layer.bias": BIAS}
-EMBEDDING = "embedding.word_embeddings.weight"
 EXPERTS = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
 OPTIONS = {
     "llama": {},
@@ -41,71 +36,6 @@ def make_policy(folder, family):
     model.save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     return model
-
-
-def megatron_mlp(layer, ours, theirs, apart):
-    gate, up = layer[f"{ours}.gate_proj.weight"], layer[f"{ours}.up_proj.weight"]
-    first = {"weight_w": gate, "weight_v": up} if apart else {"weight": torch.cat([gate, up])}
-    state = {f"{theirs}.linear_fc1.{name}": tensor for name, tensor in first.items()}
-    return state | {f"{theirs}.linear_fc2.weight": layer[f"{ours}.down_proj.weight"]}
-
-
-def stack(states):
-    return {key: torch.stack([state[key] for state in states]) for key in states[0]}
-
-
-def megatron_layer(layer, apart):
-    state = {
-        "self_attention.linear_qkv.layer_norm_weight": layer["input_layernorm.weight"],
-        "self_attention.linear_proj.weight": layer["self_attn.o_proj.weight"],
-    }
-    for kind in ("weight", "bias"):
-        if f"self_attn.q_proj.{kind}" in layer:
-            q, k, v = (layer[f"self_attn.{letter}_proj.{kind}"].chunk(2) for letter in "qkv")  # 2 query groups
-            state[f"self_attention.linear_qkv.{kind}"] = torch.cat([q[0], k[0], v[0], q[1], k[1], v[1]])
-    if "self_attn.q_norm.weight" in layer:
-        state |= {f"self_attention.{x}_layernorm.weight": layer[f"self_attn.{x}_norm.weight"] for x in "qk"}
-    if "mlp.gate.weight" not in layer:
-        state["mlp.linear_fc1.layer_norm_weight"] = layer["post_attention_layernorm.weight"]
-        return state | megatron_mlp(layer, "mlp", "mlp", apart)
-
-    state["pre_mlp_layernorm.weight"] = layer["post_attention_layernorm.weight"]
-    state["mlp.router.weight"] = layer["mlp.gate.weight"]
-    if "mlp.shared_expert_gate.weight" in layer:
-        state["mlp.shared_experts.gate_weight"] = layer["mlp.shared_expert_gate.weight"]
-        state |= megatron_mlp(layer, "mlp.shared_expert", "mlp.shared_experts", apart)
-    if not apart:
-        return state | stack([megatron_mlp(layer, f"mlp.experts.{n}", "mlp.experts.experts", False) for n in range(3)])
-    for n in range(3):
-        state |= megatron_mlp(layer, f"mlp.experts.{n}", f"mlp.experts.experts.{n}", True)
-    return state
-
-
-def megatron_state(policy, layout="stacked"):
-    weights = load_file(policy / "model.safetensors")
-    layers = [
-        megatron_layer(
-            {key.removeprefix(f"model.layers.{n}."): value for key, value in weights.items()}, layout == "apart"
-        )
-        for n in range(2)
-    ]
-    state = {
-        EMBEDDING: torch.cat([weights["model.embed_tokens.weight"], noise(128 - 51, 32)]),
-        "decoder.final_layernorm.weight": weights["model.norm.weight"],
-        "decoder.layers.mlp.linear_fc1._extra_state/shard_0_2": b"bytes",
-        "decoder.final_layernorm._extra_state": torch.zeros(4, dtype=torch.uint8),
-        "optimizer.state.exp_avg.output_layer.weight": noise(1, 32, seed=5),
-        f"optimizer.state.fp32_param.{EMBEDDING}": noise(128, 32),
-    }
-    if layout == "stacked":
-        return state | {f"decoder.layers.{key}": tensor for key, tensor in stack(layers).items()}
-    return state | {f"decoder.layers.{n}.{key}": tensor for n in range(2) for key, tensor in layers[n].items()}
-
-
-def write(folder, state, iteration="iter_0000012", latest="12\n"):
-    dcp.save(state, checkpoint_id=folder / iteration, no_dist=True)
-    (folder / "latest_checkpointed_iteration.txt").write_text(latest)
-    return str(folder)
 
 
 @pytest.fixture(scope="module")
@@ -230,6 +160,13 @@ def test_megatrons_own_classes_are_read_without_megatron(tmp_path, policy, monke
         edit_metadata(tmp_path, lambda metadata: vars(metadata).update(all_local_plans=[plan()]))
     assert_fresh(load(tmp_path, policy[0]), policy[1])
     assert "megatron" not in sys.modules
+
+
+def test_enums_are_read_as_every_python_pickles_them(tmp_path, policy):
+    member = type("Member", (), {"__reduce__": lambda _: (getattr, (WriteItemType, "SHARD"))})
+    write(tmp_path, megatron_state(policy[0]))
+    edit_metadata(tmp_path, lambda metadata: vars(metadata).update(all_local_plans=[member(), WriteItemType.SHARD]))
+    assert_fresh(load(tmp_path, policy[0]), policy[1])
 
 
 def test_metadata_that_holds_code_is_refused_and_not_run(tmp_path, policy):

@@ -67,7 +67,7 @@ def rehearse_adapter(adapter: StoredAdapter, language_model: Any, backbone: Any,
     """Check that the adapter fits an empty backbone. Returns its whole tensors outside the backbone."""
     holder, inside = _place(adapter, language_model, backbone)
     with torch.device("meta"):
-        _inject(adapter, holder, {key: tensor.blank() for key, tensor in inside.items()})
+        _fill(adapter, _wrap(adapter, holder), {key: tensor.blank() for key, tensor in inside.items()}, backbone)
     own = _PREFIXES[adapter.settings["peft_type"]]
     outside = {key.replace(".base_layer.", "."): stored for key, stored in adapter.tensors.items() if key not in inside}
     for key, tensor in outside.items():
@@ -83,14 +83,22 @@ def merge_into_backbone(adapter: StoredAdapter, language_model: Any, backbone: A
     """What the adapter has for the layers after the backbone is left out."""
     check_base(adapter.name, sample_of(backbone))
     holder, inside = _place(adapter, language_model, backbone)
-    _merge(adapter, _inject(adapter, holder, read_all(inside)))
+    wrapped = _wrap(adapter, holder)
+    _fill(adapter, wrapped, read_all(inside), backbone)
+    _merge(adapter, wrapped)
 
 
 def merge_into_policy(adapter: StoredAdapter, model: Any) -> None:
     check_base(adapter.name, sample_of(model.base_model))
     holder = model.base_model if _without_prefix(adapter, model.base_model) else model
-    _untie_if_adapted(adapter, model, holder)
-    _merge(adapter, _inject(adapter, holder, read_all(adapter.tensors), whole=True))
+    inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()
+    untie = outputs.weight is inputs.weight and _adapts(adapter, _prefixes(holder, inputs, outputs))
+    wrapped = _wrap(adapter, holder)
+    if untie:  # or else a merge would add the changes of both to their one weight
+        outputs.weight = torch.nn.Parameter(inputs.weight.detach().clone())
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    _fill(adapter, wrapped, read_all(adapter.tensors), holder)
+    _merge(adapter, wrapped)
 
 
 def sample_of(backbone: Any) -> dict[str, float]:
@@ -122,15 +130,11 @@ def _merge(adapter: StoredAdapter, wrapped: Any) -> None:
         wrapped.merge_and_unload()
 
 
-def _untie_if_adapted(adapter: StoredAdapter, model: Any, holder: Any) -> None:
-    """PEFT adapts tied embeddings apart from each other unless told otherwise. A merge into one would change both."""
-    if adapter.settings.get("ensure_weight_tying") or adapter.settings.get("trainable_token_indices"):
-        return
-    inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()
-    names = tuple(f"{name}." for name, module in holder.named_modules() if module in (inputs, outputs))
-    if outputs.weight is inputs.weight and any(key.startswith(names) for key in adapter.tensors):
-        outputs.weight = torch.nn.Parameter(inputs.weight.detach().clone())
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+def _adapts(adapter: StoredAdapter, prefixes: tuple[str, ...]) -> bool:
+    """Whether it changes these modules one by one. New rows for single tokens are meant for tied modules alike."""
+    return not adapter.settings.get("trainable_token_indices") and any(
+        key.startswith(prefixes) for key in adapter.tensors
+    )
 
 
 def _place(adapter: StoredAdapter, language_model: Any, backbone: Any) -> tuple[Any, dict[str, Stored]]:
@@ -148,22 +152,32 @@ def _without_prefix(adapter: StoredAdapter, backbone: Any) -> dict[str, Stored]:
     return {key: tensor for key, tensor in adapter.tensors.items() if key.startswith(parts)}
 
 
-def _inject(adapter: StoredAdapter, holder: Any, state: dict[str, torch.Tensor], whole: bool = False) -> Any:
-    """Wrap `holder`. `state` must fill the adapter in all of it if `whole`, and otherwise in its backbone."""
+def _wrap(adapter: StoredAdapter, holder: Any) -> Any:
     import peft
 
-    problem = f"the adapter {adapter.name} doesn't fit its base"
-    with refusing(problem), warnings.catch_warnings(action="ignore"):
-        config = peft.PeftConfig.from_peft_type(**_settings(adapter))
-        wrapped = peft.PeftModel(holder, config)
+    with refusing(_misfit(adapter)), warnings.catch_warnings(action="ignore"):
+        return peft.PeftModel(holder, peft.PeftConfig.from_peft_type(**_settings(adapter)))
+
+
+def _fill(adapter: StoredAdapter, wrapped: Any, state: dict[str, torch.Tensor], part: Any) -> None:
+    """`state` must hold all of the adapter's tensors for `part` of the wrapped model."""
+    import peft
+
+    with refusing(_misfit(adapter)), warnings.catch_warnings(action="ignore"):
         report = peft.set_peft_model_state_dict(wrapped, {WRAPPER + key: tensor for key, tensor in state.items()})
-    own = _PREFIXES[adapter.settings["peft_type"]]
-    needed = WRAPPER if whole or holder.base_model is holder else f"{WRAPPER}{holder.base_model_prefix}."
+    own, needed = _PREFIXES[adapter.settings["peft_type"]], _prefixes(wrapped, part)
     faults = [f"{key} is missing" for key in report.missing_keys if own in key and key.startswith(needed)]
     faults += [f"{key} has no place in it" for key in report.unexpected_keys]
     if faults:
-        raise InputError(f"{problem}: {listing(faults).replace('.default', '')}")
-    return wrapped
+        raise InputError(f"{_misfit(adapter)}: {listing(faults).replace('.default', '')}")
+
+
+def _prefixes(model: Any, *parts: Any) -> tuple[str, ...]:
+    return tuple(f"{name}." for name, module in model.named_modules() if module in parts)
+
+
+def _misfit(adapter: StoredAdapter) -> str:
+    return f"the adapter {adapter.name} doesn't fit its base"
 
 
 def _settings(adapter: StoredAdapter) -> dict[str, Any]:
