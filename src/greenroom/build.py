@@ -26,7 +26,8 @@ from greenroom.models.probe import choose_path
 from greenroom.plan import Plan, make_plan
 from greenroom.plan.hardware import keep_freed_memory
 from greenroom.rewards.scorer import Scorer
-from greenroom.rollout.engine import Engine, StopRule
+from greenroom.rollout.embedded import EmbeddedEngine
+from greenroom.rollout.engine import StopRule
 from greenroom.rollout.evaluation import Evaluation
 from greenroom.rollout.player import Player
 from greenroom.rollout.pool import Pool
@@ -130,5 +131,5 @@ def _player(plan: Plan, policy: PolicyNetwork) -> Player:
     referee = plan.environment and Referee(
         plan.environment, config.scoring, plan.prompts.encoder, tokenizer, plan.context
     )
-    engine = Engine(policy, stop, plan.cache_tokens)
+    engine = EmbeddedEngine(policy, stop, plan.cache_tokens)
     return Player(engine, scorer, tokenizer, config.rollout.max_new_tokens, plan.context, referee)

@@ -9,7 +9,6 @@ from tiny import FAMILIES, save_tiny, tiny_model
 
 from greenroom.models import kernels
 from greenroom.models.decoders import decoding
-from greenroom.models.logprobs import logprobs_and_entropy
 from greenroom.models.networks import Compute, PolicyNetwork
 from greenroom.models.packing import Query, pack
 from greenroom.models.probe import choose_path
@@ -17,9 +16,10 @@ from greenroom.models.probe import choose_path
 TUNED = [family for family in FAMILIES if family != "lfm2"]
 
 
-def network(family, row_tokens=512, dtype=torch.float32, **changes):
+def network(family, row_tokens=512, dtype=torch.float32, decode_kernel="compiled", **changes):
     policy = PolicyNetwork(
-        tiny_model(family, **changes), Compute(torch.device("cpu"), dtype, kernels.has_onednn(), row_tokens)
+        tiny_model(family, **changes),
+        Compute(torch.device("cpu"), dtype, kernels.has_onednn(), row_tokens, decode_kernel),
     )
     choose_path("actor", policy)
     return policy
@@ -46,13 +46,13 @@ def assert_same_logprobs_and_gradients(policy, model, sequences):
     found = {}
     for row in pack(queries, policy.compute.row_tokens):
         tokens = [queries[each.index].tokens[place + 1] for each in row.branches for place in each.wanted]
-        logprobs, entropy = logprobs_and_entropy(policy.head(policy.features(row)), torch.tensor(tokens))
+        logprobs, entropy = policy.logprobs(policy.features(row), torch.tensor(tokens), temperature=0.8)
         (logprobs.square().sum() + entropy.sum()).backward()
         parts = logprobs.split([len(each.wanted) for each in row.branches])
         found |= {each.index: part for each, part in zip(row.branches, parts, strict=True)}
     for index, query in enumerate(queries):
         tokens, first = torch.tensor(query.tokens), query.places[0]
-        distribution = torch.distributions.Categorical(logits=model(tokens[None]).logits[0, first:-1])
+        distribution = torch.distributions.Categorical(logits=model(tokens[None]).logits[0, first:-1] / 0.8)
         expected = distribution.log_prob(tokens[first + 1 :])
         (expected.square().sum() + distribution.entropy().sum()).backward()
         torch.testing.assert_close(found[index], expected, atol=5e-5, rtol=0)
@@ -78,10 +78,11 @@ def test_long_sequences_equal_the_stock_models(family, changes):
     ("family", "changes"),
     [("llama", {"hidden_size": 256, "intermediate_size": 320, "mlp_bias": True}), ("gpt2", {"n_embd": 256})],
 )
-def test_wide_layers_which_take_the_fast_kernels_equal_the_stock_models(family, changes):
+@pytest.mark.parametrize("decode_kernel", ["compiled", "onednn"])
+def test_wide_layers_which_take_the_fast_kernels_equal_the_stock_models(family, changes, decode_kernel):
     changes = {**changes, "initializer_range": 0.03, "vocab_size": 300}
-    policy = network(family, **changes)
-    assert policy.tuned
+    policy = network(family, decode_kernel=decode_kernel, **changes)
+    assert policy.tuned  # so its decoding passed the start-up comparison
     assert_same_logprobs_and_gradients(policy, stock(family, **changes), forest(0, 20))
 
 
@@ -147,5 +148,6 @@ def test_bf16_is_not_blinded_by_an_offset_in_the_logits():
     features = torch.randn(8, 32) + 1
     for policy in (exact, half):
         policy.module.lm_head.weight.data -= 3  # logits near -100, as GPT-2 has
-    for head in (half.head, half.frozen_head()):
-        assert (head(features).log_softmax(-1) - exact.head(features).log_softmax(-1)).abs().max() < 0.02
+    tokens, expected = torch.arange(8), exact.module.lm_head(features).log_softmax(-1)
+    assert (half.frozen_head()(features).log_softmax(-1) - expected).abs().max() < 0.02
+    assert (half.logprobs(features, tokens, 1.0)[0] - expected[tokens, tokens]).abs().max() < 0.02

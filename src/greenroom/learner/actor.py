@@ -15,7 +15,6 @@ from greenroom.config.training import ActorConfig
 from greenroom.learner.learner import Learner, Lesson
 from greenroom.learner.placement import Stage
 from greenroom.learner.role import Role
-from greenroom.models.logprobs import logprobs_and_entropy, tempered
 from greenroom.models.networks import PolicyNetwork
 from greenroom.models.packing import Query, Row
 from greenroom.types import Episode, Metrics, Segment
@@ -32,16 +31,9 @@ class Reference(Role[PolicyNetwork]):
         queries = [_query(each.episode, each.start, len(each.episode.actions)) for each in segments]
 
         def of_row(row: Row) -> Tensor:
-            tokens, chunk = _next_tokens(self.network, row, queries), self.network.head_rows
-            pieces = zip(self.network.features(row).split(chunk), tokens.split(chunk), strict=True)
-            return torch.cat(
-                [
-                    tempered(self.network.head(features), self._temperature)
-                    .log_softmax(-1)
-                    .gather(1, chosen[:, None])[:, 0]
-                    for features, chosen in pieces
-                ]
-            )
+            features, tokens = self.network.features(row), _next_tokens(self.network, row, queries)
+            pieces = zip(features.split(self.network.head_rows), tokens.split(self.network.head_rows), strict=True)
+            return torch.cat([self.network.logprobs(*piece, self._temperature)[0] for piece in pieces])
 
         return dict(zip(segments, self._read(queries, of_row), strict=True))
 
@@ -111,7 +103,7 @@ class Actor(Learner[PolicyNetwork]):
     def _figures(self, features: Tensor, tokens: Tensor, columns: Tensor) -> Tensor:
         """These actions' share of the minibatch's loss, and of the rest of `_FIGURES`."""
         share, lm_share, advantages, old, reference = columns.T
-        logprobs, entropy = logprobs_and_entropy(tempered(self.network.head(features), self._temperature), tokens)
+        logprobs, entropy = self.network.logprobs(features, tokens, self._temperature)
         loss, clipped = policy_loss(logprobs, old, advantages, self._config)
         if self._kl_coef:
             loss = loss + self._kl_coef * kl_estimate(logprobs, reference)

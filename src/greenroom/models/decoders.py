@@ -13,7 +13,7 @@ from transformers import Cache as StockCache
 
 from greenroom.models import attention, kernels
 from greenroom.models.cache import Cache, DecodeStep, Prefill
-from greenroom.models.lora import merged_weights
+from greenroom.models.frozen import frozen_forwards
 from greenroom.models.networks import PolicyNetwork
 from greenroom.models.packing import Query, pack
 
@@ -35,12 +35,7 @@ def decoding(policy: PolicyNetwork, slots: int, capacity: int) -> Iterator[Decod
     if not policy.tuned:
         yield StockDecoder(policy)
         return
-    compute = policy.compute
-    frozen = {
-        layer: kernels.frozen_linear(weight, bias, compute.dtype, compute.onednn)
-        for layer, weight, bias in merged_weights(policy.backbone)
-    }
-    with kernels.replaced_forwards(frozen):
+    with kernels.replaced_forwards(frozen_forwards(policy.backbone, policy.compute)):
         yield TunedDecoder(policy, slots, capacity)
 
 

@@ -1,7 +1,8 @@
 """Matrix multiplication for linear layers.
 
-On x86, PyTorch gives fp32 products to MKL, which leaves most of an AMD core idle. oneDNN, which PyTorch also ships,
-uses all of it, but only through private operators. They appear in this file alone, and `F.linear` is the fallback.
+On x86, PyTorch gives fp32 products to MKL, which leaves AMD's AVX-512 unused and is slow on few rows. oneDNN, which
+PyTorch also ships, does better at both, but only through private operators. They appear in this file alone, and
+`F.linear` is the fallback.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -14,9 +15,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers.pytorch_utils import Conv1D
 
+from greenroom.models import few_rows
+
 Linear = Callable[[Tensor], Tensor]
 
-_SMALLEST_WEIGHT = 2**16  # below this, oneDNN's cost per call outweighs its speed
+_SMALLEST_WEIGHT = 2**16  # below this, a special kernel's cost per call outweighs its speed
 _DECODE_ROWS = 16  # a hint for the packed layout; any number of rows works with it
 
 
@@ -51,20 +54,22 @@ class _OneDnnLinear(torch.autograd.Function):
         )
 
 
-def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, onednn: bool) -> Tensor:
-    # Under autocast, F.linear is oneDNN's already.
-    if onednn and weight.numel() >= _SMALLEST_WEIGHT and inputs.numel() and not torch.is_autocast_enabled("cpu"):
-        return _OneDnnLinear.apply(inputs, weight, bias)
-    return F.linear(inputs, weight, bias)
+def product(inputs: Tensor, weight: Tensor, bias: Tensor | None, onednn: bool) -> Tensor:
+    """`F.linear`, for callers that do their own backward pass. In half precision it is oneDNN's already."""
+    fast = onednn and weight.numel() >= _SMALLEST_WEIGHT and weight.dtype == torch.float32
+    return _onednn(inputs, weight, bias) if fast else F.linear(inputs, weight, bias)
 
 
-def frozen_linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, onednn: bool) -> Linear:
+def frozen_linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, kernel: str) -> Linear:
     """A layer for many small calls with no gradient: its weight is cast and laid out for the kernel just once."""
     weight, bias = weight.detach().to(dtype), None if bias is None else bias.detach().to(dtype)
-    if not onednn or weight.numel() < _SMALLEST_WEIGHT or dtype == torch.float16:
-        return partial(F.linear, weight=weight, bias=bias)
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _DECODE_ROWS)
-    return lambda inputs: _onednn(inputs.to(dtype), packed, bias)
+    if kernel != "torch" and weight.numel() >= _SMALLEST_WEIGHT:
+        if kernel == "compiled" and dtype == torch.float32 and (built := few_rows.library()):
+            return few_rows.PackedLinear(built, weight, bias)
+        if dtype != torch.float16 and has_onednn():
+            packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _DECODE_ROWS)
+            return lambda inputs: _onednn(inputs.to(dtype), packed, bias)
+    return partial(F.linear, weight=weight, bias=bias)
 
 
 def linear_layers(model: nn.Module) -> list[nn.Module]:
@@ -77,7 +82,10 @@ def weight_and_bias(layer: Any) -> tuple[Tensor, Tensor | None]:
 
 
 def onednn_forward(layer: nn.Module, inputs: Tensor) -> Tensor:
-    return linear(inputs, *weight_and_bias(layer), onednn=True)
+    weight, bias = weight_and_bias(layer)
+    if weight.numel() >= _SMALLEST_WEIGHT and inputs.numel() and not torch.is_autocast_enabled("cpu"):
+        return _OneDnnLinear.apply(inputs, weight, bias)
+    return F.linear(inputs, weight, bias)
 
 
 @contextmanager

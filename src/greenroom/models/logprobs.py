@@ -1,37 +1,117 @@
-"""Log-probs and entropy from logits, in as few passes over the vocabulary as they can be had."""
+"""Log-probs and entropy, fused with the vocabulary projection.
 
+The vocabulary goes by in blocks that fit the processor's cache. Only the logits are kept for the backward pass, and
+the projection's gradient is added straight to its `.grad`.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from greenroom.models.kernels import product
 
-class _LogprobsAndEntropy(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.set_materialize_grads(False)
-        logprobs = logits.log_softmax(-1)
-        probs = logits.softmax(-1)
-        chosen = logprobs.gather(1, tokens[:, None])[:, 0]
-        entropy = -logprobs.mul_(probs).nansum(-1)  # an impossible token gives 0 * -inf
-        ctx.save_for_backward(probs, tokens, entropy)
-        return chosen, entropy
+CPU_BLOCK = 2048
 
-    @staticmethod
-    def backward(ctx: Any, for_chosen: Tensor, for_entropy: Tensor | None) -> tuple[Tensor, None]:
-        probs, tokens, entropy = ctx.saved_tensors
-        if for_entropy is None:
-            gradient = probs.mul_(-for_chosen[:, None])
-        else:
-            gradient = torch.xlogy(probs, probs).mul_(-for_entropy[:, None])
-            gradient.addcmul_(probs, -(for_chosen + for_entropy * entropy)[:, None])
-        return gradient.scatter_add_(1, tokens[:, None], for_chosen[:, None]), None
+
+@dataclass(frozen=True)
+class Projection:
+    """From features to logits, as a model family does it."""
+
+    weight: Tensor
+    bias: Tensor | None
+    scale: float
+    softcap: float | None
+    dtype: torch.dtype
+    onednn: bool
+
+    def blocks(self, width: int) -> Iterator[tuple[slice, Tensor, Tensor | None]]:
+        """Parts of the weight and the bias, in the compute type. They give the logits up to a constant per row."""
+        weight, bias = self.weight.detach(), None if self.bias is None else self.bias.detach().to(self.dtype)
+        # GPT-2's logits lie near -100, where bf16 moves in steps of 0.5. Softmax ignores a shift, so centre them.
+        centre = weight.mean(0) if self.dtype != torch.float32 and self.softcap is None else None
+        for start in range(0, len(weight), width):
+            words = slice(start, min(start + width, len(weight)))
+            part = weight[words] if centre is None else (weight[words] - centre)
+            yield words, part.to(self.dtype), None if bias is None else bias[words]
+
+    def finish(self, projected: Tensor) -> Tensor:
+        logits = projected.float() if self.scale == 1 else projected.float() * self.scale
+        return logits if self.softcap is None else torch.tanh(logits / self.softcap) * self.softcap
 
 
 def tempered(logits: Tensor, temperature: float) -> Tensor:
     return logits if temperature == 1 else logits / temperature
 
 
-def logprobs_and_entropy(logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's log-prob of its token, and its entropy. Keeps one vocabulary-sized tensor, and reuses it backward."""
-    return _LogprobsAndEntropy.apply(logits, tokens)
+def from_logits(logits: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    """Each row's log-prob of its token, and its entropy."""
+    logprobs = tempered(logits.float(), temperature).log_softmax(-1)
+    finite = logprobs.clamp(min=torch.finfo(torch.float32).min)  # an impossible token would give 0 * -inf
+    return logprobs.gather(1, tokens[:, None])[:, 0], -(logprobs.exp() * finite).sum(-1)
+
+
+def from_features(features: Tensor, tokens: Tensor, temperature: float, head: Projection) -> tuple[Tensor, Tensor]:
+    """`from_logits`, given what the logits are made from."""
+    return _Fused.apply(features, tokens, temperature, head)
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, features: Tensor, tokens: Tensor, temperature: float, head: Projection) -> Any:
+        ctx.set_materialize_grads(False)
+        inputs, chosen = features.to(head.dtype), torch.zeros_like(tokens, dtype=torch.float32)
+        kept, summaries = [], []
+        for words, weight, bias in head.blocks(CPU_BLOCK if features.is_cpu else len(head.weight)):
+            logits = tempered(head.finish(product(inputs, weight, bias, head.onednn)), temperature)
+            places, here = _places(tokens, words)
+            chosen += logits.gather(1, places)[:, 0] * here
+            top = logits.amax(-1, keepdim=True)
+            odds = logits.sub_(top).exp()
+            summaries.append(torch.stack([top[:, 0], odds.sum(-1), odds.mul_(logits).sum(-1)]))
+            if ctx.needs_input_grad[0]:
+                kept.append((words, weight, logits))
+        tops, masses, moments = torch.stack(summaries, dim=1)
+        peak = tops.amax(0)  # taken off first, since large logits have few digits left for what follows
+        spread = (masses * (tops - peak).exp()).sum(0).log()
+        offsets = tops - peak - spread  # from each block's kept logits to log-probs
+        entropy = -(offsets.exp() * (moments + offsets * masses)).sum(0)
+        ctx.fixed = inputs, tokens, temperature, head, tops, offsets, entropy.clone(), kept
+        return chosen - peak - spread, entropy
+
+    @staticmethod
+    def backward(ctx: Any, for_chosen: Tensor, for_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+        inputs, tokens, temperature, head, tops, offsets, entropy, kept = ctx.fixed
+        del ctx.fixed
+        for_inputs, slope = torch.zeros_like(inputs, dtype=torch.float32), head.scale / temperature
+        for (words, weight, logits), top, offset in zip(kept, tops, offsets, strict=True):
+            logprobs = logits + offset[:, None]
+            pull = for_chosen[:, None]
+            if for_entropy is not None:
+                pull = pull + for_entropy[:, None] * (logprobs + entropy[:, None])
+            gradient = logprobs.exp_().mul_(pull * -slope)
+            places, here = _places(tokens, words)
+            gradient.scatter_add_(1, places, (for_chosen * here * slope)[:, None])
+            if head.softcap is not None:
+                gradient *= 1 - ((logits + top[:, None]) * (temperature / head.softcap)).square_()
+            if head.bias is not None and head.bias.requires_grad:
+                _gradient_of(head.bias)[words] += gradient.sum(0)
+            gradient = gradient.to(head.dtype)
+            for_inputs += product(gradient, weight.T, None, head.onednn)
+            if head.weight.requires_grad:
+                _gradient_of(head.weight)[words] += product(gradient.T, inputs.T, None, head.onednn)
+        return for_inputs, None, None, None
+
+
+def _places(tokens: Tensor, words: slice) -> tuple[Tensor, Tensor]:
+    """Where in a block each token is, and whether it is there at all."""
+    inside = tokens.clamp(words.start, words.stop - 1)
+    return (inside - words.start)[:, None], inside == tokens
+
+
+def _gradient_of(parameter: Tensor) -> Tensor:
+    if parameter.grad is None:
+        parameter.grad = torch.zeros_like(parameter)
+    return parameter.grad

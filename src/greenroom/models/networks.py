@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -14,6 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from greenroom.models import attention, kernels
 from greenroom.models.critic import ValueModel
 from greenroom.models.loading import quiet_transformers
+from greenroom.models.logprobs import Projection, from_features, from_logits
 from greenroom.models.lora import Adapter
 from greenroom.models.packing import Row
 from greenroom.models.tiles import PackedLayout
@@ -33,6 +34,7 @@ class Compute:
     dtype: torch.dtype
     onednn: bool
     row_tokens: int
+    decode_kernel: str = "torch"
 
     def autocast(self) -> AbstractContextManager[object]:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
@@ -72,9 +74,6 @@ class Network:
             hidden = attention.hidden_states(self.backbone, ids([row.tokens]), ids([row.positions]), layout)
             return hidden[0].index_select(0, ids(row.wanted))
 
-    def head(self, features: Tensor) -> Tensor:
-        raise NotImplementedError
-
     def _stock(self, tokens: Tensor) -> Tensor:
         raise NotImplementedError
 
@@ -108,29 +107,24 @@ class PolicyNetwork(Network):
         self._softcap = getattr(config, "final_logit_softcapping", None)
         self._scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
 
-    def head(self, features: Tensor) -> Tensor:
-        """fp32 logits, up to a constant per row."""
+    def logprobs(self, features: Tensor, tokens: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+        """Each token's log-prob, and the entropy of the distribution that it came from."""
         if not self.tuned:
-            return features.float()
-        with self.compute.autocast():
-            return self._finish(kernels.linear(features, *self._projection(), self.compute.onednn))
+            return from_logits(features, tokens, temperature)
+        return from_features(features, tokens, temperature, self._projection())
 
     def frozen_head(self) -> kernels.Linear:
-        """`head`, for as long as the weights don't change."""
-        with torch.no_grad():
-            project = kernels.frozen_linear(*self._projection(), self.compute.dtype, self.compute.onednn)
-        return lambda features: self._finish(project(features.to(self.compute.dtype)))
+        """From features to fp32 logits, up to a constant per row, for as long as the weights don't change."""
+        if not self.tuned:
+            return Tensor.float
+        head, compute = self._projection(), self.compute
+        [(_, weight, bias)] = head.blocks(len(head.weight))
+        project = kernels.frozen_linear(weight, bias, compute.dtype, compute.decode_kernel)
+        return lambda features: head.finish(project(features.to(compute.dtype)))
 
-    def _projection(self) -> tuple[Tensor, Tensor | None]:
-        layer: nn.Linear = self.module.get_output_embeddings()
-        if self.compute.dtype == torch.float32 or self._softcap is not None:
-            return layer.weight, layer.bias
-        # GPT-2's logits lie near -100, where bf16 moves in steps of 0.5. Softmax ignores a shift, so centre them.
-        return layer.weight - layer.weight.detach().mean(0), layer.bias
-
-    def _finish(self, logits: Tensor) -> Tensor:
-        logits = logits.float() if self._scale == 1 else logits.float() * self._scale
-        return logits if self._softcap is None else torch.tanh(logits / self._softcap) * self._softcap
+    def _projection(self) -> Projection:
+        layer, compute = self.module.get_output_embeddings(), self.compute
+        return Projection(layer.weight, layer.bias, self._scale, self._softcap, compute.dtype, compute.onednn)
 
     def _stock(self, tokens: Tensor) -> Tensor:
         return self.module(input_ids=tokens, use_cache=False).logits

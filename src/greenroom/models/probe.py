@@ -78,7 +78,7 @@ def _disagreement(network: Network) -> str | None:
 
 def _outputs(network: Network, features: Tensor) -> Tensor:
     # A fresh value head says 0 whatever it is given, so a critic is judged by its features.
-    return network.head(features).log_softmax(-1) if isinstance(network, PolicyNetwork) else features
+    return network.frozen_head()(features).log_softmax(-1) if isinstance(network, PolicyNetwork) else features
 
 
 def _decode(policy: PolicyNetwork, row: Row) -> Tensor:

@@ -74,7 +74,7 @@ def _tile(branches: list[Branch], positions: np.ndarray, device: torch.device) -
     first = branches[0]
     queries = np.concatenate([branch.path[branch.shared :] for branch in branches])
     keys = np.concatenate([first.path[: first.shared], queries])  # a later branch's prefix is among these
-    if len(branches) == 1 and (first.shared <= first.own or len(queries) * len(keys) > _MASK_ENTRIES):
+    if len(branches) == 1 and (4 * first.shared <= first.own or len(queries) * len(keys) > _MASK_ENTRIES):
         return _Tile(len(queries), keys, None)
     on_path = np.zeros((len(branches), len(keys)), dtype=bool)
     for marks, branch in zip(on_path, branches, strict=True):

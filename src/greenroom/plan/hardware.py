@@ -1,5 +1,7 @@
 """What the machine is. Choices follow from this, never from timings or free memory, so that a seed gives one run."""
 
+import ctypes
+import platform
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -8,9 +10,11 @@ import psutil
 import torch
 
 from greenroom.errors import InputError
+from greenroom.models.few_rows import has_compiler
 from greenroom.models.kernels import has_onednn
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def choose_device(setting: str) -> torch.device:
@@ -35,7 +39,27 @@ def choose_dtype(setting: str, device: torch.device) -> str:
 
 
 def choose_kernels(setting: str, device: torch.device) -> str:
-    return "onednn" if setting != "torch" and device.type == "cpu" and has_onednn() else "torch"
+    """Where MKL uses all of the CPU's vector width, it is the faster on large products."""
+    if setting == "auto":
+        features = torch.cpu.get_capabilities()
+        setting = "onednn" if features.get("avx512_f") and features.get("sse4a") else "torch"  # only AMD has SSE4a
+    return setting if device.type == "cpu" and has_onednn() else "torch"
+
+
+def choose_decode_kernels(setting: str, device: torch.device, dtype: str) -> str:
+    if setting == "torch" or device.type != "cpu":
+        return "torch"
+    if setting != "onednn" and dtype == "fp32" and has_compiler():
+        return "compiled"
+    return "onednn" if has_onednn() else "torch"
+
+
+def keep_freed_memory() -> None:
+    """glibc hands a large block back to the system when it is freed, and each pass then faults it in anew."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 2**25)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def total_memory(device: torch.device) -> int:

@@ -9,6 +9,7 @@ from greenroom.algo.clock import Clock
 from greenroom.config import Config
 from greenroom.config.training import ActorConfig, ComputeConfig, CriticConfig
 from greenroom.data import open_prompts
+from greenroom.environments.setup import find_environment
 from greenroom.errors import InputError
 from greenroom.models.critic import CriticSource, inspect_critic
 from greenroom.models.loading import context_length, load_policy_config, load_tokenizer
@@ -36,8 +37,10 @@ def make_plan(config: Config, reward: Any = None, data: Any = None, weights: Pat
     shapes = [policy, critic.config] if critic else [policy]
     context = min(filter(None, map(context_length, shapes)), default=None)
 
-    prompts = open_prompts(source, config.data, tokenizer, context)
-    held_out = None if config.data.eval is None else open_prompts(config.data.eval, config.data, tokenizer, context)
+    environment = find_environment(config.env, config.tools)
+    reading = (config.data, tokenizer, context, environment.schemas if environment else None)
+    prompts = open_prompts(source, *reading)
+    held_out = None if config.data.eval is None else open_prompts(config.data.eval, *reading)
     if held_out is None and config.eval.every is not None:
         raise InputError("eval.every is set, but there is nothing to evaluate on. Set data.eval.")
     tasks = prompts.sample(_SAMPLED_TASKS)
@@ -50,6 +53,7 @@ def make_plan(config: Config, reward: Any = None, data: Any = None, weights: Pat
         has_answer=prompts.answer_column is not None,
         sample=tasks,
         max_new_tokens=config.rollout.max_new_tokens,
+        has_env=config.env is not None,
     )
 
     config = config.model_copy(update={"device": str(device), "dtype": dtype, "critic": _settle_critic(config, critic)})
@@ -71,6 +75,7 @@ def make_plan(config: Config, reward: Any = None, data: Any = None, weights: Pat
         prompts=prompts,
         eval_prompts=held_out,
         rewards=rewards,
+        environment=environment and environment.fitted_to(prompts.columns, prompts.answer_column is not None),
         critic=critic,
         clocks=_clocks(config),
         **_fit_to_machine(config, footprint),
@@ -125,6 +130,7 @@ def _fit_to_machine(config: Config, footprint: Footprint) -> dict[str, Any]:
     tokens = footprint.micro_batch_tokens(memory) if asked.micro_batch_tokens == "auto" else asked.micro_batch_tokens
     cache_gib = footprint.cache_gib(memory) if asked.cache_gib == "auto" else asked.cache_gib
     kernels = hardware.choose_kernels(asked.kernels, device)
+    decode_kernels = hardware.choose_decode_kernels(asked.decode_kernels, device, config.dtype)
     offload = config.offload
     if offload == "auto":
         offload = device.type != "cpu" and footprint.peak_bytes(tokens, cache_gib, offload=False) > _SAFE_SHARE * memory
@@ -137,11 +143,11 @@ def _fit_to_machine(config: Config, footprint: Footprint) -> dict[str, Any]:
             memory / GIB,
         )
     settled: ComputeConfig = asked.model_copy(
-        update={"kernels": kernels, "micro_batch_tokens": tokens, "cache_gib": cache_gib}
+        update={"kernels": kernels, "decode_kernels": decode_kernels, "micro_batch_tokens": tokens, "cache_gib": cache_gib}
     )
     return {
         "config": config.model_copy(update={"offload": offload, "compute": settled}),
-        "compute": Compute(device, hardware.DTYPES[config.dtype], kernels == "onednn", tokens),
+        "compute": Compute(device, hardware.DTYPES[config.dtype], kernels == "onednn", tokens, decode_kernels),
         "cache_tokens": footprint.cache_tokens(cache_gib),
         "memory_gib": needed / GIB,
         "total_memory_gib": memory / GIB,

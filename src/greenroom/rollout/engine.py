@@ -1,18 +1,13 @@
-"""The embedded engine: tokens in, tokens and log-probs out, from the very model that is being trained."""
+"""What an engine is: tokens in, tokens and log-probs out. It knows no rewards and no chat format."""
 
-import math
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
-import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from greenroom.errors import RunError
-from greenroom.models.decoders import Decoder, decoding
 from greenroom.models.networks import PolicyNetwork
-from greenroom.rollout.sampling import sample
 
 
 @dataclass(eq=False)
@@ -43,51 +38,26 @@ class StopRule:
         return any(string in text for string in self._strings)
 
 
-class Engine:
-    def __init__(self, policy: PolicyNetwork, stop: StopRule, cache_tokens: int) -> None:
-        self._policy, self._stop, self._cache_tokens = policy, stop, cache_tokens
+class Policy(Protocol):
+    """The actor, as an engine sees it. On several ranks, all make the same calls with the same arguments."""
 
+    @property
+    def network(self) -> PolicyNetwork: ...
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Whole tensors, one at a time, by the names of a plain model's `state_dict`, with any adapter merged."""
+
+    def score(self, sequences: Sequence[tuple[list[int], int]]) -> list[list[float]]:
+        """For each (tokens, start), the log-probs of the tokens from `start` on, at `rollout.temperature`."""
+
+
+class Engine(Protocol):
     def generate(
         self, requests: Sequence[Request], temperature: float, seed: int, on_done: Callable[[Request], None]
     ) -> int:
         """Run every request to its stop or its limit. Returns how many forward passes had to follow one another."""
-        if not requests:
-            return 0
-        capacity = max(len(request.tokens) + request.limit for request in requests)
-        slots = max(min(len(requests), self._cache_tokens // capacity), 1)
-        waiting, live, passes = deque(requests), list[Request](), 0
-        with decoding(self._policy, slots, capacity) as decoder:
-            while waiting or live:
-                logits = [decoder.extend([request.tokens[-1] for request in live])] if live else []
-                free = slots - len(live)
-                # A prefill holds up every live row, so it waits until it is worth that.
-                if waiting and free >= min(len(waiting), math.ceil(slots / 4)):
-                    admitted = [waiting.popleft() for _ in range(min(free, len(waiting)))]
-                    logits.append(decoder.admit([request.tokens for request in admitted]))
-                    live += admitted
-                passes += len(logits)
-                self._take_tokens(live, torch.cat(logits) if len(logits) > 1 else logits[0], temperature, seed)
-                live = _drop_done(live, decoder, on_done)
-        return passes
 
-    def _take_tokens(self, live: list[Request], logits: Tensor, temperature: float, seed: int) -> None:
-        tokens, logprobs = sample(logits, temperature, seed, [(request.id, len(request.tokens)) for request in live])
-        for request, token, logprob in zip(live, tokens.tolist(), logprobs.tolist(), strict=True):
-            if not math.isfinite(logprob):
-                raise RunError("The actor's logits are not finite. Lower actor.lr, or set dtype to bf16 or fp32.")
-            request.tokens.append(token)
-            request.logprobs.append(logprob)
-            request.stopped = self._stop.reached(request)
+    def load(self, actor: Policy) -> None:
+        """Sample from these weights from now on. Every rank calls it, at the start and after the actor has trained."""
 
-
-def _drop_done(live: list[Request], decoder: Decoder, on_done: Callable[[Request], None]) -> list[Request]:
-    """The last rows fill the gaps, so that few of the cache's slots have to move."""
-    slots = list(range(len(live)))
-    for slot in reversed(range(len(live))):
-        if live[slot].stopped or len(live[slot].logprobs) == live[slot].limit:
-            on_done(live[slot])
-            slots[slot] = slots[-1]
-            slots.pop()
-    if len(slots) < len(live):
-        decoder.keep(slots)
-    return [live[slot] for slot in slots]
+    def close(self) -> None: ...

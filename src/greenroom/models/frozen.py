@@ -1,0 +1,56 @@
+"""Faster stand-ins for a model's layers, which hold for as long as its weights don't change."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import groupby
+
+import torch
+from torch import Tensor, nn
+
+from greenroom.models.kernels import Linear, frozen_linear
+from greenroom.models.lora import merged_weights
+from greenroom.models.networks import Compute
+
+# Projections that read the same input, by the names that most families give them.
+_SIBLINGS = {"q_proj": "qkv", "k_proj": "qkv", "v_proj": "qkv", "gate_proj": "gate_up", "up_proj": "gate_up"}
+
+
+def frozen_forwards(backbone: nn.Module, compute: Compute) -> dict[nn.Module, Linear]:
+    names = {module: name.rpartition(".") for name, module in backbone.named_modules()}
+
+    def family(found: tuple[nn.Module, Tensor, Tensor | None]) -> tuple[str, str]:
+        parent, _, name = names[found[0]]
+        return parent, _SIBLINGS.get(name, name)
+
+    forwards: dict[nn.Module, Linear] = {}
+    for _, siblings in groupby(merged_weights(backbone), family):
+        layers, weights, biases = zip(*siblings, strict=True)
+        forwards |= zip(layers, _projections(weights, biases, compute), strict=True)
+    return forwards
+
+
+@torch.no_grad()
+def _projections(weights: Sequence[Tensor], biases: Sequence[Tensor | None], compute: Compute) -> list[Linear]:
+    freeze = partial(frozen_linear, dtype=compute.dtype, kernel=compute.decode_kernel)
+    present = [bias for bias in biases if bias is not None]
+    if len(weights) == 1 or len({each.shape[1] for each in weights}) > 1 or 0 < len(present) < len(biases):
+        return list(map(freeze, weights, biases))
+    together = freeze(torch.cat(list(weights)), torch.cat(present) if present else None)
+    fused = _Fused(together, [len(weight) for weight in weights])
+    return [partial(fused.part, index) for index in range(len(weights))]
+
+
+class _Fused:
+    """Several projections in one product. The first to be called computes them all."""
+
+    def __init__(self, together: Linear, widths: list[int]) -> None:
+        self._together, self._widths = together, widths
+        self._inputs: Tensor | None = None
+        self._waiting: dict[int, Tensor] = {}
+
+    def part(self, index: int, inputs: Tensor) -> Tensor:
+        if inputs is not self._inputs or index not in self._waiting:
+            self._waiting = dict(enumerate(self._together(inputs).split_with_sizes(self._widths, -1)))
+        found = self._waiting.pop(index)
+        self._inputs = inputs if self._waiting else None
+        return found

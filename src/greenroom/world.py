@@ -1,0 +1,112 @@
+"""The ranks that train together. One process is a world of size 1, which needs no process group.
+
+Every rank holds the same episodes, targets and counters, and takes the same decisions from them. Only the work is
+dealt out, and its results are gathered.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import Any, Self, TypeVar
+
+from greenroom.errors import InputError, RunError
+
+Result = TypeVar("Result")
+
+# A rank waits this long for one that is still sampling or saving. A dead one is noticed at once, by its sockets.
+_PATIENCE = timedelta(hours=6)
+
+
+class Interrupted(BaseException):
+    """A signal arrived while sampling. It is no `Exception`, so that no reward's handler can swallow it."""
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int = 0
+    size: int = 1
+    group: Any = None  # gloo's, for Python objects
+
+    @property
+    def main(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: Result) -> list[Result]:
+        """Every rank's value, in rank order."""
+        if self.size == 1:
+            return [value]
+        import torch.distributed as dist
+
+        values: list[Any] = [None] * self.size
+        with _watching_peers():
+            dist.all_gather_object(values, value, self.group)
+        return values
+
+    def any(self, flag: bool) -> bool:
+        if self.size == 1:
+            return flag
+        import torch
+        import torch.distributed as dist
+
+        votes = torch.tensor(int(flag))
+        with _watching_peers():
+            dist.all_reduce(votes, group=self.group)
+        return bool(votes)
+
+    def each(self, work: Callable[[], Result]) -> list[Result]:
+        """Do `work` on every rank, and gather the results. What stops it on one rank is raised on all."""
+        if self.size == 1:
+            return [work()]
+        outcome: Any
+        try:
+            outcome = work()
+        except (InputError, RunError, Interrupted) as error:
+            outcome = error
+        outcomes = self.gather(outcome)
+        for each in outcomes:
+            if isinstance(each, BaseException):
+                raise each
+        return outcomes
+
+    def on_main(self, work: Callable[[], Result]) -> Result:
+        """Do `work` on the first rank, and give every rank its result or its error."""
+        results: list[Any] = self.each(work if self.main else lambda: None)  # type: ignore[arg-type]
+        return results[0]
+
+    def for_another_thread(self) -> Self:
+        """The same ranks on a channel of their own, since messages on one channel must come in one order."""
+        if self.size == 1:
+            return self
+        import torch.distributed as dist
+
+        return replace(self, group=dist.new_group(backend="gloo", timeout=_PATIENCE))
+
+
+def launched_ranks() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
+
+
+def local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK", 0)) if launched_ranks() > 1 else 0
+
+
+def join() -> World:
+    """The world that torchrun or Ray Train launched this process into, if any."""
+    if launched_ranks() == 1:
+        return World()
+    import torch
+    import torch.distributed as dist
+
+    if not dist.is_initialized():
+        dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", timeout=_PATIENCE)
+    return World(dist.get_rank(), dist.get_world_size()).for_another_thread()
+
+
+@contextmanager
+def _watching_peers() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise RunError(f"Another rank has gone. The same command resumes from the last checkpoint. {error}") from error
