@@ -127,6 +127,13 @@ def test_an_adapter_of_a_bare_backbone_is_merged_into_it(tmp_path, llama):
     assert_same_weights(load_policy(str(tmp_path)).model, producer.merge_and_unload())
 
 
+def test_trls_value_head_beside_an_adapter_is_no_part_of_the_policy(tmp_path, llama):
+    adapter = policy_adapter(tmp_path, llama)
+    alone = load_policy(adapter)
+    torch.save({"v_head.summary.weight": noise(1, 32), "v_head.summary.bias": noise(1)}, tmp_path / "pytorch_model.bin")
+    assert_same_weights(load_policy(adapter), alone)
+
+
 def test_an_adapter_borrows_only_what_it_lacks(tmp_path, llama):
     adapter = policy_adapter(tmp_path, llama)
     assert load_policy_config(adapter).model_type == "llama"

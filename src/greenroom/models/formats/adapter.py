@@ -97,7 +97,8 @@ def merge_into_policy(adapter: StoredAdapter, model: Any) -> None:
     if untie:  # or else a merge would add the changes of both to their one weight
         outputs.weight = torch.nn.Parameter(inputs.weight.detach().clone())
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
-    _fill(adapter, wrapped, read_all(adapter.tensors), holder)
+    tensors = {key: tensor for key, tensor in adapter.tensors.items() if not key.startswith("v_head.")}  # TRL's critic
+    _fill(adapter, wrapped, read_all(tensors), holder)
     _merge(adapter, wrapped)
 
 
@@ -116,9 +117,8 @@ def check_base(source: str, sample: dict[str, float]) -> None:
         return
     for name, then in read_json(source, _BASE_SAMPLE).items():
         # A base that is itself a merge may round another way on another machine.
-        if name in sample and not (
-            isinstance(then, float) and math.isclose(then, sample[name], abs_tol=1e-7, rel_tol=1e-6)
-        ):
+        close = isinstance(then, float) and math.isclose(then, sample.get(name, then), abs_tol=1e-7, rel_tol=1e-6)
+        if not close:
             raise InputError(
                 f"the adapter {source} was trained on other weights than its base has now ({name} differs). "
                 "Put back the base as it was."
