@@ -52,7 +52,7 @@ def read_all(tensors: Mapping[str, Stored]) -> dict[str, torch.Tensor]:
     groups = defaultdict(list)
     for key, tensor in tensors.items():
         groups[tensor.open].append(key)
-    state = {}
+    state: dict[str, torch.Tensor] = {}
     for open_group, keys in groups.items():
         opened = open_group()
         state |= {key: tensors[key].pick(opened) for key in keys}

@@ -65,7 +65,7 @@ def _list_shards(source: str, index: str) -> dict[str, Stored]:
     places = read_json(source, index).get("weight_map")
     if not isinstance(places, dict) or not all(isinstance(shard, str) for shard in places.values()):
         raise InputError(f"{index} in {source} needs a weight_map from tensor names to file names")
-    tensors = {}
+    tensors: dict[str, Stored] = {}
     for shard in sorted(set(places.values())):
         if Path(shard).is_absolute() or ".." in Path(shard).parts:
             raise InputError(f"{index} in {source} lists {shard!r}, which is outside that folder")
