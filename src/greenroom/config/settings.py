@@ -76,7 +76,7 @@ class _Partial(dict[str, Any]):
 
 def _nested(path: KeyPath, value: Any) -> Any:
     for key in reversed(path):
-        value = _Partial({key: value})
+        value = _Partial({str(key): value})
     return value
 
 
