@@ -1,6 +1,7 @@
-"""The `reward` and `tools` keys, and the `scoring` block."""
+"""The `reward`, `env` and `tools` keys, and the `scoring` block."""
 
 import difflib
+import inspect
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -98,7 +99,20 @@ def _checked(value: Any) -> Any:
 
 # Kept as it was written, so that a run's config.yaml shows no key that belongs to another kind of reward.
 RewardSetting = Annotated[str | dict[str, Any] | list[str | dict[str, Any]], BeforeValidator(_checked)]
-ToolsSetting = Annotated[list[Text], BeforeValidator(lambda tools: [tools] if isinstance(tools, str) else tools)]
+
+
+def _named(code: Any) -> Any:
+    """A class or a function from Python as `module:name`, since a config holds only text."""
+    if not callable(code):
+        return code
+    name = getattr(code, "__qualname__", "<unnamed>")
+    if "<" in name or inspect.ismethod(code):
+        raise ValueError("should be defined with `class` or `def` at the top level of a file, so that it has a name")
+    return f"{code.__module__}:{name}"
+
+
+Code = Annotated[Text, BeforeValidator(_named)]
+Tools = Annotated[list[Code], BeforeValidator(lambda one: [one] if isinstance(one, str) or callable(one) else one)]
 
 
 class ScoringConfig(Section):

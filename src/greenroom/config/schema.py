@@ -7,7 +7,7 @@ from pydantic import Field, ValidationError, model_validator
 from greenroom.config.aliases import Aliases, without_aliases
 from greenroom.config.data import DataConfig
 from greenroom.config.problems import explain
-from greenroom.config.rewards import RewardEntry, RewardSetting, ScoringConfig, Text, ToolsSetting
+from greenroom.config.rewards import Code, RewardEntry, RewardSetting, ScoringConfig, Tools
 from greenroom.config.runs import CheckpointConfig, LogConfig
 from greenroom.config.section import Auto, Count, PositiveCount, Section
 from greenroom.config.shapes import Shape
@@ -40,9 +40,9 @@ class Config(Section):
     data: DataConfig = DataConfig()
     reward: RewardSetting | None = None
     """`math`, `file.py:name`, `module:name`, `{model: id}`, or a list of these with weights."""
-    env: Text | None = None
+    env: Code | None = None
     """`file.py:Class` or `module:Class`: an environment, which answers the model's turns and may reward them."""
-    tools: ToolsSetting = Field(default=[])
+    tools: Tools = Field(default=[])
     """`file.py:name` or `module:name` of each function that the model may call."""
     scoring: ScoringConfig = ScoringConfig()
     rollout: RolloutConfig = RolloutConfig()

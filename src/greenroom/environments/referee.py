@@ -39,7 +39,9 @@ class Referee:
         self._warned: set[str] = set()
 
     def can_resume(self, episode: Episode) -> bool:
-        return episode.dialogue is not None and (self._environment.kind is None or episode.dialogue.saved is not None)
+        if episode.dialogue is None:
+            return False
+        return self._environment.kind is None or bool(self._environment.saving and episode.dialogue.saved)
 
     def open(self, episodes: Sequence[Episode], seed: int) -> None:
         """Give an object to each episode that has none: a new episode, or one from a checkpoint."""

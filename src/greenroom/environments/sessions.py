@@ -62,7 +62,11 @@ class Sessions:
         self._keys = itertools.count()
         self._timeout = config.timeout
         recipe = cloudpickle.dumps(functools.partial(Host, environment, config.timeout))
-        self._pools = [Pool(recipe, 1, config.timeout + _GRACE) for _ in range(worker_count(config.workers))]
+        workers = worker_count(config.workers)
+        if workers and any(code and code.place == "__main__" for code in (environment.kind, *environment.tools)):
+            log.info("The environment is part of the running script, so its episodes take turns in the main process.")
+            workers = 0
+        self._pools = [Pool(recipe, 1, config.timeout + _GRACE) for _ in range(workers)]
         for pool in self._pools:
             weakref.finalize(self, pool.close)
         if self._pools and (failure := self._pools[0].check()):

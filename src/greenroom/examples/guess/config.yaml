@@ -1,0 +1,22 @@
+# A game of several turns: the model guesses a number, and is told "higher" or "lower".
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+output_dir: runs/guess
+steps: 60
+data:
+  train: games.jsonl
+  template: "I am thinking of a number from {low} to {high}. Guess it. Reply with one number."
+env: game.py:GuessingGame
+rollout:
+  prompts: 4
+  samples: 4
+  max_new_tokens: 48   # over all turns
+  window: 24
+  stop: [".", "\n"]    # these end a turn, as the model's own stop token does
+actor:
+  lr: 1.0e-4
+  lora: {rank: 8}
+critic:
+  lr: 3.0e-4
+  lora: {rank: 8}
+advantage:
+  cut: critic
