@@ -8,6 +8,7 @@ those of a save. Half of the resumes are killed too, while they tidy the folder.
 
 import argparse
 import itertools
+import logging
 import os
 import random
 import shutil
@@ -74,6 +75,7 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
+    logging.disable(logging.WARNING)
     rng, tally = random.Random(arguments.seed), Counter()
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -90,7 +92,7 @@ def main() -> None:
             if not run(model, folder, **moment):
                 continue  # it ended first
             tally["killed"] += 1
-            tally["writing"] += any(folder.rglob(".*-scratch"))
+            tally["writing"] += any(folder.glob("checkpoints/.*-scratch"))
             if rng.random() < 0.5:
                 tally["again"] += run(model, folder, at_operation=rng.randint(1, OPERATIONS_TO_RESUME))
             run(model, folder)

@@ -6,6 +6,7 @@ Times are the process's CPU time, logs and checkpoints included, so other work o
 """
 
 import argparse
+import logging
 import os
 import statistics
 import sys
@@ -28,6 +29,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--steps", type=int, default=2000)
     block = max(parser.parse_args().steps // BLOCKS, 1)
+    logging.disable(logging.WARNING)
     process, memory, times = psutil.Process(), [], []
 
     print("steps | ms a step | tokens a step | resident MiB | open files")

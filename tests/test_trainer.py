@@ -104,7 +104,7 @@ def test_progress_is_a_live_bar_on_a_terminal(llama, tmp_path, monkeypatch):
         finally:
             stream.close()
     os.close(screen)
-    assert all(part in shown.result() for part in ("\x1b[?25h", "step 3/3", "━", "reward", "tokens/s", "0:00:00 left"))
+    assert all(part in shown.result() for part in ("\x1b[?25h", "step 3/3", "━", "(from ", "tokens/s", "0:00:00 left"))
 
 
 def read_until(screen, end):

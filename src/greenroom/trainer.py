@@ -113,6 +113,8 @@ class Trainer:
         self._resources.callback(self._loop.close)
         if checkpoint:
             log.info("Resuming after step %d, from %s.", self.steps_done, checkpoint.path)
+            if checkpoint.state.failing:
+                log.warning("Its last updates were not finite. If that goes on, remove it to use the one before.")
             settings.report_changes(plan.config, checkpoint)
             checkpoint.restore_optimizers(self._loop.roles)
             self._loop.pool.restore(checkpoint.state.pool)

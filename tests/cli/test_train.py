@@ -44,7 +44,7 @@ def test_progress_goes_to_standard_error_and_responses_to_standard_output(config
     assert output.err.count("step 6/6") == 1
     assert output.err.index(llama) < output.err.index("step 1/6")
     assert output.err.index("step 6/6") < output.err.index("The trained model is in")
-    assert output.err.count("critic warm-up\n") == 2
+    assert output.err.count("left  warm-up\n") == 2
     assert "Before (step" in output.out
     assert "After (step 6" in output.out
     assert "a reward may print" not in output.out

@@ -188,10 +188,12 @@ def test_a_save_put_off_by_a_bad_update_comes_after_the_next_good_one(llama, hal
         assert saved(halfway) == ["step_6"]
 
 
-def test_a_stop_among_bad_updates_saves_but_removes_nothing(llama, halfway):
+def test_a_stop_among_bad_updates_saves_but_removes_nothing(llama, halfway, caplog):
     with overflowing():
         run_toy(llama, halfway, "checkpoint.keep=1", until=5)
     assert saved(halfway) == ["step_2", "step_4", "step_5"]
+    toy_trainer(llama, halfway).close()
+    assert "last updates were not finite" in caplog.text
 
 
 def test_a_reward_that_breaks_down_loses_no_step_before_it(llama, tmp_path):

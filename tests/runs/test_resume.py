@@ -89,6 +89,14 @@ def test_a_run_killed_after_its_last_save_still_gets_its_models(llama, unbroken,
     assert hashes(run_toy(llama, run)) == hashes(unbroken)
 
 
+def test_last_steps_taken_again_replace_the_trained_models(llama, unbroken, tmp_path):
+    run = shutil.copytree(unbroken, tmp_path / "run")
+    shutil.rmtree(run / "checkpoints" / "step_6")
+    run_toy(llama, run, "actor.lr=0.01", "critic.lr=0.01")
+    for role in ("actor", "critic"):
+        assert hashes(run / role).items() > hashes(run / "checkpoints" / "step_6" / role).items()
+
+
 def test_more_steps_extend_a_run(llama, tmp_path, caplog):
     constant = ["actor.schedule=constant", "critic.schedule=constant"]
     run_toy(llama, tmp_path / "extended", *constant, "steps=3")

@@ -26,7 +26,7 @@ def progress_shown(done: int, config: Config) -> Iterator[Callable[[Metrics], No
     """Yield a function to call with each step's metrics. Off a terminal, it prints a plain line."""
     steps, pace, console = config.steps, _Pace(config), Console(stderr=True)
     if not (console.is_interactive and console.file.isatty()):
-        yield lambda metrics: say(f"step {metrics['step']}/{steps}  {pace.describe(metrics)}")
+        yield lambda metrics: say(f"step {metrics['step']}/{steps}  {_scores(metrics)}  {pace.describe(metrics)}")
         return
     columns = (
         SpinnerColumn(),  # a step may take minutes
@@ -35,9 +35,12 @@ def progress_shown(done: int, config: Config) -> Iterator[Callable[[Metrics], No
         TextColumn("{task.description}", markup=False),
     )
     with Progress(*columns, console=console, expand=True, refresh_per_second=2, redirect_stdout=False) as bar:
-        task = bar.add_task("", total=steps, completed=done)
+        task, trend = bar.add_task("", total=steps, completed=done), _Trend()
         yield lambda metrics: bar.update(
-            task, completed=metrics["step"], description=pace.describe(metrics), refresh=True
+            task,
+            completed=metrics["step"],
+            description=f"{trend.describe(metrics)}  {pace.describe(metrics)}",
+            refresh=True,
         )
 
 
@@ -67,14 +70,29 @@ class _Pace:
         self._ends.append(time.monotonic())
         seconds_a_step = (self._ends[-1] - self._ends[0]) / (len(self._ends) - 1)
         left = timedelta(seconds=round(seconds_a_step * (self._steps - metrics["step"])))
-        parts = [f"reward {metrics['reward/mean']:.3f}" if "reward/mean" in metrics else "reward -"]
-        if "eval/reward" in metrics:
-            parts.append(f"eval {metrics['eval/reward']:.3f}")
-        parts.append(f"{metrics['tokens/sampled'] / metrics['time/step']:,.0f} tokens/s")
-        parts.append(f"{left} left")
-        if metrics["step"] <= self._warmup_steps:
-            parts.append("critic warm-up")
-        return "  ".join(parts)
+        line = f"{metrics['tokens/sampled'] / metrics['time/step']:,.0f} tokens/s  {left} left"
+        return f"{line}  warm-up" if metrics["step"] <= self._warmup_steps else line
+
+
+class _Trend:
+    """A live bar keeps no history, so it shows the latest scores that there are, and the first reward."""
+
+    def __init__(self) -> None:
+        self._latest: Metrics = {}
+        self._first: float | None = None
+
+    def describe(self, metrics: Metrics) -> str:
+        if self._first is None:
+            self._first = self._latest.get("reward/mean")
+        self._latest |= metrics
+        return _scores(self._latest, self._first)
+
+
+def _scores(metrics: Metrics, first: float | None = None) -> str:
+    line = f"reward {metrics['reward/mean']:.3f}" if "reward/mean" in metrics else "reward -"
+    if first is not None:
+        line += f" (from {first:.3f})"
+    return f"{line}  eval {metrics['eval/reward']:.3f}" if "eval/reward" in metrics else line
 
 
 def _few(records: Iterable[Record]) -> list[Record]:

@@ -1,6 +1,7 @@
 """The run folder: who may write to it, and what it keeps."""
 
 import itertools
+import json
 import logging
 from contextlib import suppress
 from pathlib import Path
@@ -70,6 +71,7 @@ class RunFolder:
                 log.warning("The damaged checkpoint is now %s.", aside)
             self.metrics.cut_back(step)
             self.episodes.cut_back(step)
+            self._unstamp_after(step)
             disk.flush(self.path)
 
     def prune(self, keep: int, newest: Checkpoint) -> None:
@@ -90,6 +92,14 @@ class RunFolder:
                 for folder in self._made:
                     folder.rmdir()
         self._lock.release()
+
+    def _unstamp_after(self, step: int) -> None:
+        """A model from a step that is to be taken again must not pass for the one that will come of it."""
+        for role in ("actor", "critic"):
+            stamp = self.path / role / "trained.json"
+            with suppress(FileNotFoundError, ValueError, LookupError, TypeError):
+                if json.loads(stamp.read_bytes())["step"] > step:
+                    stamp.unlink()
 
     def _refuse_if_foreign(self) -> None:
         found = sorted(path.name for path in self.path.iterdir() if not _is_bystander(path))

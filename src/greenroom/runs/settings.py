@@ -15,7 +15,7 @@ from greenroom.runs.checkpoint import Checkpoint
 log = logging.getLogger(__name__)
 
 # The saved stream, slots or optimizer state would mean something else under another value of these.
-_FIXED = ("seed", "rollout.prompts", "rollout.samples", "actor.lora", "critic.lora")
+_FIXED = ("seed", "rollout.prompts", "rollout.samples", "rollout.lag", "actor.lora", "critic.lora")
 # Every `data` key but these decides what the prompts are. `data.train` is judged by its content instead.
 _FREE_DATA = ("data.train", "data.eval", "data.answer_column")
 _BLOCKS, _BLOCK_BYTES = 64, 1 << 14
