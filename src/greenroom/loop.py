@@ -12,9 +12,11 @@ from greenroom.algo.losses import kl_estimate
 from greenroom.config import Config
 from greenroom.errors import InputError
 from greenroom.learner.actor import Actor, Reference
+from greenroom.learner.background import Background
 from greenroom.learner.critic import Critic
 from greenroom.learner.learner import Learner
 from greenroom.learner.meter import Meter
+from greenroom.rollout.engine import Engine
 from greenroom.rollout.evaluation import Evaluation
 from greenroom.rollout.pool import Pool
 from greenroom.types import Episode, Metrics, Segment
@@ -30,30 +32,43 @@ class StepReport:
 class Loop:
     config: Config
     pool: Pool
+    engine: Engine
     actor: Actor
     critic: Critic | None
     reference: Reference | None
     evaluation: Evaluation | None
     meter: Meter
+    background: Background
     interruptible: Callable[[], AbstractContextManager[object]]
     close: Callable[[], None]
 
     def step(self, step: int) -> StepReport:
-        actor_trains = step in self.actor.clock.steps  # it sits out the critic's warm-up
         self.meter.start(step)
         with self.meter.timing("rollout"), self.interruptible():
             window = self.pool.advance(step)
+        if self.config.rollout.lag:
+            with self.background.doing(lambda: self._learn(step, window.segments)), self.meter.timing("rollout"):
+                ahead = self.pool.sample(step + 1)
+            self.pool.hold(ahead, trained=window)
+        else:
+            self._learn(step, window.segments)
+        if step in self.actor.clock.steps:
+            with self.meter.timing("rollout"):
+                self.engine.load(self.actor)
+        self.meter.add(window.metrics)
+        return StepReport(self.meter.finish(), window.ended)
+
+    def _learn(self, step: int, segments: list[Segment]) -> None:
+        actor_trains = step in self.actor.clock.steps  # it sits out the critic's warm-up
         with self.meter.timing("reference"):
-            reference = self._reference_logprobs(window.segments, actor_trains)
+            reference = self._reference_logprobs(segments, actor_trains)
         with self.meter.timing("critic"):
-            advantages = self._estimate_and_fit_critic(step, window.segments)
+            advantages = self._estimate_and_fit_critic(step, segments)
         with self.meter.timing("actor"):
             self.actor.take_stage()  # to train now, and to sample next
             if actor_trains:
                 lesson = self.actor.lesson(trained_advantages(advantages, self.config.advantage), reference)
                 self.meter.add(self.actor.fit(step, lesson))
-        self.meter.add(window.metrics)
-        return StepReport(self.meter.finish(), window.ended)
 
     def evaluate(self) -> Metrics:
         if self.evaluation is None:

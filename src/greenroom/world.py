@@ -59,16 +59,17 @@ class World:
         """Do `work` on every rank, and gather the results. What stops it on one rank is raised on all."""
         if self.size == 1:
             return [work()]
-        outcome: Any
         try:
-            outcome = work()
-        except (InputError, RunError, Interrupted) as error:
-            outcome = error
-        outcomes = self.gather(outcome)
-        for each in outcomes:
+            result = work()
+        except (Exception, Interrupted) as error:
+            ours = isinstance(error, InputError | RunError | Interrupted)
+            self.gather(error if ours else RunError(f"Rank {self.rank} failed: {error!r}"))
+            raise
+        results = self.gather(result)
+        for each in results:
             if isinstance(each, BaseException):
                 raise each
-        return outcomes
+        return results
 
     def on_main(self, work: Callable[[], Result]) -> Result:
         """Do `work` on the first rank, and give every rank its result or its error."""
@@ -84,6 +85,9 @@ class World:
         return replace(self, group=dist.new_group(backend="gloo", timeout=_PATIENCE))
 
 
+ALONE = World()
+
+
 def launched_ranks() -> int:
     return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
 
@@ -95,10 +99,12 @@ def local_rank() -> int:
 def join() -> World:
     """The world that torchrun or Ray Train launched this process into, if any."""
     if launched_ranks() == 1:
-        return World()
+        return ALONE
     import torch
     import torch.distributed as dist
 
+    if local_rank() < torch.cuda.device_count():
+        torch.cuda.set_device(local_rank())  # which `cuda` then means
     if not dist.is_initialized():
         dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", timeout=_PATIENCE)
     return World(dist.get_rank(), dist.get_world_size()).for_another_thread()

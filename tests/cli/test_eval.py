@@ -29,3 +29,11 @@ def test_training_prompts_are_not_scored_in_place_of_held_out_ones(evaluate):
     result = evaluate("data.train=held_out.csv")
     assert result.status == 2
     assert "set data.eval" in result.err
+
+
+@pytest.mark.parametrize("more", [[], ["data.train=set"]])
+def test_of_a_folders_splits_the_held_out_one_is_scored(evaluate, more):
+    Path("set").mkdir()
+    Path("set/train.csv").write_text("prompt,answer\na,0\n")
+    Path("set/test.csv").write_text("prompt,answer\nb,1\n")
+    assert json.loads(evaluate("data.eval=set", *more, "--json").out)["eval/reward"] == 1

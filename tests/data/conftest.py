@@ -29,8 +29,8 @@ def save(tmp_path):
 
 @pytest.fixture
 def prompts_of(tokenizers):
-    def prompts_of(source, chat_model=False, context=None, **settings):
-        return open_prompts(source, DataConfig(**settings), tokenizers[chat_model], context)
+    def prompts_of(source, chat_model=False, context=None, held_out=False, **settings):
+        return open_prompts(source, DataConfig(**settings), tokenizers[chat_model], context, held_out=held_out)
 
     return prompts_of
 

@@ -66,8 +66,8 @@ def test_a_folder_gives_the_split_for_its_purpose(read, save, kind):
         save("set/data/train-1.jsonl", TRAIN[1:])
         save("set/data/test.jsonl", TEST)
         save("set/README.md", "---\nconfigs:\n- config_name: main\n  data_dir: data\n---\n" if kind == "card" else "Hi")
-    assert read("set", train="set") == pairs(TRAIN)
-    assert read("set", eval="set") == read(Source(path="set", split="test")) == pairs(TEST)
+    assert read("set") == pairs(TRAIN)
+    assert read("set", held_out=True) == read(Source(path="set", split="test")) == pairs(TEST)
     with pytest.raises(InputError, match="has no split 'dev'"):
         read(Source(path="set", split="dev"))
 

@@ -81,18 +81,17 @@ def test_an_fp16_overflow_is_tried_again_at_a_lower_scale(llama, tmp_path):
 
 
 def test_non_finite_updates_are_skipped_and_several_in_a_row_end_the_run(llama):
-    rewards = [1e-20, *[1e10] * (MAX_BAD_UPDATES - 1), 1e-20, *[1e10] * MAX_BAD_UPDATES]
-    now = []
-    weighted = {"function": lambda: now[-1], "weight": 1e20}  # 1, or a number whose square overflows
-    loop = loop_for(llama, {"steps": len(rewards)}, reward=weighted)
-    for step, reward in enumerate(rewards[:-1], 1):
-        now.append(reward)
-        before = weights(loop.critic)
+    errors = [0, *[torch.inf] * (MAX_BAD_UPDATES - 1), 0, *[torch.nan] * MAX_BAD_UPDATES]
+    loop = loop_for(llama, {"steps": len(errors), "critic.warmup_steps": len(errors)})
+    loop.critic.network.module.head.register_forward_hook(lambda *call: call[-1] + errors[0])
+    for step in range(1, len(errors)):
+        before, bad = weights(loop.critic), errors[0] != 0
         metrics = loop.step(step).metrics
-        assert (metrics["critic/skipped"], metrics["critic/updates"]) == ((1, 0) if reward > 1 else (0, 1))
-        assert same(before, weights(loop.critic)) == (reward > 1)
+        assert (metrics["critic/skipped"], metrics["critic/updates"]) == (bad, not bad)
+        assert same(before, weights(loop.critic)) == bad
+        del errors[0]
     with pytest.raises(RunError, match="not finite in 5 updates in a row"):
-        loop.step(len(rewards))
+        loop.step(loop.config.steps)
 
 
 def test_a_non_finite_gradient_under_a_finite_loss_is_skipped(llama):

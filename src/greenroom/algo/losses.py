@@ -7,6 +7,7 @@ from greenroom.config.training import ActorConfig, CriticConfig
 
 # Far beyond any clip, and keeps `exp` finite: a clipped infinity would still send NaN backward.
 _MAX_LOG_RATIO = 30.0
+_MAX_IMPORTANCE = 2.0
 
 
 def policy_loss(logprobs: Tensor, old: Tensor, advantages: Tensor, config: ActorConfig) -> tuple[Tensor, Tensor]:
@@ -17,6 +18,11 @@ def policy_loss(logprobs: Tensor, old: Tensor, advantages: Tensor, config: Actor
     if config.dual_clip is not None:
         loss = torch.where(advantages < 0, torch.minimum(loss, -config.dual_clip * advantages), loss)
     return loss, loss != unclipped
+
+
+def importance_weight(old: Tensor, sampled: Tensor) -> Tensor:
+    """Corrects for actions that came from a policy other than the old one. It is 1 where they are the same."""
+    return (old - sampled).exp().clamp(max=_MAX_IMPORTANCE)
 
 
 def kl_estimate(logprobs: Tensor, reference: Tensor) -> Tensor:

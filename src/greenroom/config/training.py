@@ -31,14 +31,14 @@ class RolloutConfig(Section):
     """Tokens sampled per episode per step. `null` is plain PPO."""
     temperature: Positive = 1.0
     """Divides the logits, in sampling and in training alike."""
-    stop: StopStrings = []
+    stop: StopStrings = Field(default_factory=list)
     """Strings that end a response, and stay in it. The model's stop ids always count."""
     train_capped: bool = True
     """Whether a response that reached its length limit is trained on in the step in which it ends."""
     engine: Literal["embedded"] = "embedded"
     """What samples the responses."""
-    lag: Literal[0] = 0
-    """How many steps sampling runs ahead of training."""
+    lag: Annotated[Count, Field(le=1)] = 0
+    """1 samples the next window while this one trains, from weights that are one step older."""
 
 
 class LoraConfig(Section):

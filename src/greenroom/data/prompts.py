@@ -23,12 +23,18 @@ SEARCHED_ROWS = 10_000  # `sample` gives up after so many, so that data with no 
 
 
 def open_prompts(
-    source: Any, config: DataConfig, tokenizer: Any, context: int | None, tools: list[dict] | None = None
+    source: Any,
+    config: DataConfig,
+    tokenizer: Any,
+    context: int | None,
+    tools: list[dict] | None = None,
+    *,
+    held_out: bool = False,
 ) -> "Prompts":
     """Open `config.train`, `config.eval`, or Python's rows, for a model that reads `context` tokens."""
     encoder = Encoder(tokenizer, config, tools)
     limits = [limit for limit in (config.max_prompt_tokens, context and context - 1) if limit is not None]
-    return Prompts(open_rows(source, config), config, encoder, min(limits, default=None))
+    return Prompts(open_rows(source, config, held_out), config, encoder, min(limits, default=None))
 
 
 class Prompts:

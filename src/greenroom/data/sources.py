@@ -14,15 +14,14 @@ from greenroom.data.splits import EVAL_SPLITS, TRAIN_SPLITS, open_dataset, open_
 from greenroom.errors import InputError
 
 
-def open_rows(source: Any, config: DataConfig) -> list[Rows]:
+def open_rows(source: Any, config: DataConfig, held_out: bool) -> list[Rows]:
     """The rows of each file, or other part, of `source`."""
-    is_train, is_eval = (type(source) is type(each) and source == each for each in (config.train, config.eval))
-    # One name for both leaves no way to tell which split is meant, and a guess could evaluate on the training data.
-    usual = () if is_train and is_eval else EVAL_SPLITS if is_eval else TRAIN_SPLITS
+    from_config = source is config.train or source is config.eval
+    usual = EVAL_SPLITS if held_out else TRAIN_SPLITS
     if source is None or (isinstance(source, str) and not source.strip()):
         raise InputError("No prompts are given. Set data.train to a file, a folder or a hub id.")
     items = source if isinstance(source, list) else [source]
-    if items and (is_train or is_eval or isinstance(source, str) or all(map(_names_a_place, items))):
+    if items and (from_config or isinstance(source, str) or all(map(_names_a_place, items))):
         sources = [item if isinstance(item, Source) else Source(path=str(item)) for item in items]
         return [rows for each in sources for rows in _open_named(each, usual, expected_names(config))]
     return [_open_object(source)]

@@ -50,18 +50,18 @@ class Critic(Learner[ValueNetwork]):
 
     def _backward(self, values: PerAction, minibatch: list[Segment], scale: float) -> Metrics:
         actions = sum(len(segment.episode.actions) for segment in minibatch)
-        total = 0.0
+        total, first_seen = 0.0, {}
         for row in self._rows([_query(segment) for segment in minibatch]):
             new = self._values(row)
-            segments = []
-            for index, found in by_query(row, new).items():
-                segments.append(minibatch[index])
-                values.setdefault(minibatch[index], found)
-            old = new.new_tensor([value for segment in segments for value in values[segment]])
-            targets = new.new_tensor([target for segment in segments for target in self._targets(segment, values)])
+            found = by_query(row, new)
+            first_seen |= {index: each for index, each in found.items() if minibatch[index] not in values}
+            before = {minibatch[index]: values.get(minibatch[index], each) for index, each in found.items()}
+            old = new.new_tensor([value for each in before.values() for value in each])
+            targets = new.new_tensor([target for segment in before for target in self._targets(segment, before)])
             loss = value_loss(new, old, targets, self._config).sum() / actions
             (loss * scale).backward()
             total += loss.item()
+        values |= {minibatch[index]: each for share in self.world.gather(first_seen) for index, each in share.items()}
         return {"loss": total}
 
 

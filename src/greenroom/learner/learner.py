@@ -32,7 +32,7 @@ class Lesson:
     """What a role trains on in one step."""
 
     segments: list[Segment]
-    # Adds the gradient of a minibatch's loss, times a scale, and returns "loss" and any other figures.
+    # Adds the gradient of a minibatch's loss, times a scale, and returns this rank's share of "loss" and other figures.
     backward: Callable[[list[Segment], float], Metrics]
 
 
@@ -99,7 +99,7 @@ class Learner(Role[NetworkT]):
                     "Resume with the version of transformers that saved it."
                 )
             parameter = self._trained[name]
-            self._optimizer.state[parameter][moment] = tensor.to(parameter.device, copy=True)
+            self._optimizer.state[parameter][moment] = self.shards.laid_like(tensor, parameter)
         self._bad_updates = numbers["bad_updates"]
         if self._scales_loss and "loss_scale" in numbers:
             self._loss_scale, self._updates_at_scale = numbers["loss_scale"], numbers["updates_at_scale"]
@@ -125,10 +125,12 @@ class Learner(Role[NetworkT]):
             return lesson.backward(minibatch, self._loss_scale)
 
         figures = self._within_memory(from_scratch)
-        return {**figures, "grad_norm": get_total_norm(self._gradients()).item() / self._loss_scale}
+        shares, norms = zip(*self.world.gather((figures, get_total_norm(self._gradients()).item())), strict=True)
+        totals = {name: sum(share[name] for share in shares) for name in figures}
+        return {**totals, "grad_norm": math.hypot(*norms) / self._loss_scale}
 
     def _gradients(self) -> list[Tensor]:
-        return [parameter.grad for parameter in self._trained.values() if parameter.grad is not None]
+        return [self.shards.local(each.grad) for each in self._trained.values() if each.grad is not None]
 
     def _descend(self, lr: float, norm: float) -> None:
         clip = 1.0 if self._max_grad_norm is None else min(self._max_grad_norm / (norm + 1e-6), 1.0)
@@ -147,6 +149,6 @@ class Learner(Role[NetworkT]):
         if self._bad_updates >= MAX_BAD_UPDATES:
             raise RunError(
                 f"The {self.name}'s loss or gradient was not finite in {MAX_BAD_UPDATES} updates in a row. Look for "
-                f"huge rewards, lower {self.name}.lr or set dtype=fp32, then run again to go on from the last checkpoint."
+                f"huge rewards, lower {self.name}.lr or set dtype=fp32. The same command goes on from the last checkpoint."
             )
         log.warning("The %s's loss or gradient is not finite, so this update is skipped.", self.name)

@@ -37,7 +37,7 @@ class Meter:
     def timing(self, phase: str) -> Iterator[None]:
         started = self._now()
         yield
-        self._metrics[f"time/{phase}"] = self._now() - started
+        self._metrics[f"time/{phase}"] = self._metrics.get(f"time/{phase}", 0) + self._now() - started
 
     def finish(self) -> Metrics:
         self.add({"time/step": self._now() - self._started, **self._memory()})
@@ -46,7 +46,7 @@ class Meter:
 
     def _now(self) -> float:
         if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
+            torch.cuda.current_stream(self._device).synchronize()
         return time.perf_counter()
 
     def _memory(self) -> Metrics:

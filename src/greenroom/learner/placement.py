@@ -6,9 +6,12 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from greenroom.models.shards import Shards
+
 
 class Resident(Protocol):
     name: str
+    shards: Shards
 
     def tensors(self) -> Iterable[Tensor]: ...
 
@@ -22,29 +25,31 @@ class Stage:
     def __init__(self, device: torch.device, offload: bool) -> None:
         self.device, self._offload = device, offload
         self._present: set[Resident] = set()
-        self._homes: dict[Tensor, Tensor] = {}  # host memory, pinned once and used for every later move
+        self._homes: dict[int, Tensor] = {}  # host memory, pinned once and used for every later move
         self.moves: list[tuple[str, str]] = []  # this step's, in order: (role, "on" or "off")
 
     def bring(self, role: Resident) -> None:
         if role in self._present:
             return
-        arriving = dict.fromkeys(role.tensors())
+        arriving = {id(tensor): role.shards.local(tensor) for tensor in role.tensors()}
         if self._offload and self._present:
             leaving = self._present.pop()
             for tensor in leaving.tensors():
-                if tensor in arriving:  # a base that two adapters share stays where it is
-                    del arriving[tensor]
-                else:
-                    self._send_home(tensor)
-            self.moves.append((leaving.name, "off"))
-        for tensor in arriving:
+                if arriving.pop(id(tensor), None) is None:  # a base that two adapters share stays where it is
+                    self._send_home(id(tensor), leaving.shards.local(tensor))
+            self._settle(leaving, "off")
+        for tensor in arriving.values():
             tensor.data = tensor.data.to(self.device, non_blocking=True, copy=self._offload)
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)  # a checkpoint may read the host copies next
+        self._settle(role, "on")
         self._present.add(role)
-        self.moves.append((role.name, "on"))
 
-    def _send_home(self, tensor: Tensor) -> None:
-        if tensor not in self._homes:
-            self._homes[tensor] = torch.empty_like(tensor, device="cpu", pin_memory=self.device.type == "cuda")
-        tensor.data = self._homes[tensor].copy_(tensor.data, non_blocking=True)
+    def _send_home(self, key: int, tensor: Tensor) -> None:
+        if key not in self._homes:
+            self._homes[key] = torch.empty_like(tensor, device="cpu", pin_memory=self.device.type == "cuda")
+        tensor.data = self._homes[key].copy_(tensor.data, non_blocking=True)
+
+    def _settle(self, role: Resident, direction: str) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)  # the copies run side by side, and the host may read them next
+        role.shards.moved()
+        self.moves.append((role.name, direction))

@@ -1,6 +1,7 @@
 """A network with a place on the stage, and passes over it that need no gradient."""
 
 import logging
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Generic, TypeVar
@@ -24,6 +25,7 @@ _FEWEST_TOKENS = 16
 class Role(Generic[NetworkT]):
     def __init__(self, name: str, network: NetworkT, stage: Stage) -> None:
         self.name, self.network, self._stage = name, network, stage
+        self.shards, self.world = network.shards, network.shards.world
 
     def tensors(self) -> Iterator[Tensor]:
         yield from self.network.module.parameters()
@@ -33,39 +35,46 @@ class Role(Generic[NetworkT]):
         self._stage.bring(self)
 
     def _rows(self, queries: Sequence[Query]) -> Iterator[Row]:
-        return pack(queries, self.network.compute.row_tokens)
+        """This rank's micro-batches. Ranks gather each layer together, so one with fewer idles through the rest."""
+        network, world = self.network, self.world
+        # The stock path calls the model once for each sequence in a row, and ranks must agree on the calls.
+        budget = network.compute.row_tokens if network.tuned or world.size == 1 else 0
+        rows = list(pack(queries, budget, world.rank, world.size))
+        idle = max(world.gather(len(rows))) - len(rows)
+        yield from rows
+        for row in list(pack([Query([0], [0])], budget)) * idle:
+            if (nothing := network.features(row).sum() * 0).requires_grad:
+                nothing.backward()
+        self.shards.end_pass()
 
     def _read(self, queries: Sequence[Query], outputs: Callable[[Row], Tensor]) -> list[list[float]]:
         """Each query's outputs, given a function that computes a whole row's."""
 
         @torch.no_grad()
-        def read_all() -> list[list[float]]:
-            found = {}
-            for row in self._rows(queries):
-                found |= by_query(row, outputs(row))
-            return [found[index] for index in range(len(queries))]
+        def read_share() -> dict[int, list[float]]:
+            return {index: each for row in self._rows(queries) for index, each in by_query(row, outputs(row)).items()}
 
         self.take_stage()
-        return self._within_memory(read_all)
+        found = ChainMap(*self.world.gather(self._within_memory(read_share)))
+        return [found[index] for index in range(len(queries))]
 
     def _within_memory(self, work: Callable[[], Result]) -> Result:
-        """Do `work`, and start it again with smaller micro-batches for as long as memory runs out."""
+        """Do `work`, and start it again with smaller micro-batches for as long as memory runs out on any rank."""
         while True:
             try:
                 return work()
             except (RuntimeError, MemoryError) as error:
                 if not _is_out_of_memory(error):
                     raise
-            compute = self.network.compute
-            if compute.row_tokens // 2 < _FEWEST_TOKENS:
+                self.shards.abandon_pass(error)
+            tokens = min(self.world.gather(self.network.compute.row_tokens)) // 2
+            if tokens < _FEWEST_TOKENS:
                 raise RunError(
                     f"The {self.name} runs out of memory on a single episode. "
                     "Try offload=true, LoRA, or a lower rollout.max_new_tokens."
                 )
-            self.network.compute = replace(compute, row_tokens=compute.row_tokens // 2)
-            log.warning(
-                "The %s ran out of memory; its micro-batches now have %d tokens.", self.name, compute.row_tokens // 2
-            )
+            self.network.compute = replace(self.network.compute, row_tokens=tokens)
+            log.warning("The %s ran out of memory; its micro-batches now have %d tokens.", self.name, tokens)
 
 
 def by_query(row: Row, outputs: Tensor) -> dict[int, list[float]]:

@@ -1,9 +1,11 @@
 """A policy or a critic, as the learner and the engine use it: a body that reads rows, and a head on its output."""
 
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +19,9 @@ from greenroom.models.loading import quiet_transformers
 from greenroom.models.logprobs import Projection, from_features, from_logits
 from greenroom.models.lora import Adapter
 from greenroom.models.packing import Row
+from greenroom.models.shards import Shards
 from greenroom.models.tiles import PackedLayout
+from greenroom.world import World
 
 _HEAD_LOGITS = 2**24
 _FEWEST_HEAD_ROWS = 256  # with fewer, the time goes on reading and writing the projection's weight and gradient
@@ -47,6 +51,7 @@ class Network:
     def __init__(self, module: PreTrainedModel | ValueModel, backbone: PreTrainedModel, compute: Compute) -> None:
         self.module, self.backbone, self.compute = module, backbone, compute
         self.adapter: Adapter | None = None
+        self.shards = Shards()
         # transformers' fused attention ignores soft-capping, so only its eager one is right for such models.
         capped = getattr(backbone.config.get_text_config(), "attn_logit_softcapping", None) is not None
         self._stock_attention = "eager" if capped else backbone.config._attn_implementation
@@ -61,8 +66,21 @@ class Network:
         with quiet_transformers():
             self.backbone.set_attn_implementation(attention.NAME if tuned else self._stock_attention)
 
+    def shard(self, world: World) -> None:
+        """Keep only this rank's part of each weight."""
+        from greenroom.models.fsdp import FullySharded
+
+        names = {parameter: name for name, parameter in self.module.named_parameters()}
+        self.shards = FullySharded(self.module, self._layers, world, self.compute.device)
+        if self.adapter is not None:
+            tensors = {key: self.module.get_parameter(names[each]) for key, each in self.adapter.tensors.items()}
+            self.adapter = replace(self.adapter, tensors=tensors)
+
     def features(self, row: Row, layout: attention.Layout | None = None) -> Tensor:
         """The head's input at each place that the row wants."""
+        return self.shards.forward(partial(self._features, row, layout))
+
+    def _features(self, row: Row, layout: attention.Layout | None) -> Tensor:
         ids = self.compute.ids
         recomputed = self._layers if torch.is_grad_enabled() and len(row) > self.compute.row_tokens else []
         forwards = {layer: partial(checkpoint, layer.forward, use_reentrant=False) for layer in recomputed}
@@ -78,11 +96,18 @@ class Network:
         raise NotImplementedError
 
     def save(self, folder: Path) -> None:
-        if self.adapter is not None:
-            self.adapter.save(folder)
-            return
-        with quiet_transformers():
-            self.module.save_pretrained(folder)
+        """Every rank takes part, and the first one writes."""
+        tensors: dict[str, Any] = self.shards.collect(
+            self.adapter.tensors if self.adapter else self.module.state_dict(keep_vars=True)
+        )
+
+        def write() -> None:
+            if self.adapter is not None:
+                return replace(self.adapter, tensors=tensors).save(folder)
+            with quiet_transformers():
+                return self.module.save_pretrained(folder, state_dict=tensors)
+
+        self.shards.world.on_main(write)
 
 
 class ValueNetwork(Network):
@@ -121,6 +146,19 @@ class PolicyNetwork(Network):
         [(_, weight, bias)] = head.blocks(len(head.weight))
         project = kernels.frozen_linear(weight, bias, compute.dtype, compute.decode_kernel)
         return lambda features: head.finish(project(features.to(compute.dtype)))
+
+    def weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Whole tensors, one at a time, by a plain model's names for them, with any adapter merged."""
+        whole = self.shards.whole
+        for name, tensor in self.module.state_dict(keep_vars=True).items():
+            owner, adapted, leaf = name.partition(".base_layer.")
+            if adapted and leaf == "weight":
+                layer = self.module.get_submodule(owner)
+                delta = whole(layer.lora_B.default.weight) @ whole(layer.lora_A.default.weight)
+                merged = whole(tensor) + layer.scaling["default"] * (delta.T if layer.fan_in_fan_out else delta)
+                yield f"{owner}.weight", merged
+            elif ".lora_" not in name:
+                yield name.replace(".base_layer.", "."), whole(tensor)
 
     def _projection(self) -> Projection:
         layer, compute = self.module.get_output_embeddings(), self.compute

@@ -6,6 +6,7 @@ row, and the row is a prefix tree in depth-first order.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 
@@ -55,20 +56,29 @@ class Row:
         self.positions += range(shared, len(tokens))
 
 
-def pack(queries: Sequence[Query], budget: int) -> Iterator[Row]:
-    """Rows of at most `budget` tokens. A sequence that is longer than that has a row to itself."""
+def pack(queries: Sequence[Query], budget: int, rank: int = 0, ranks: int = 1) -> Iterator[Row]:
+    """This rank's rows, of at most `budget` tokens. A longer sequence has a row to itself, as each does at budget 0."""
     needed = [list(query.tokens[: query.places[-1] + 1]) for query in queries]
+    order = sorted(range(len(queries)), key=needed.__getitem__)
     row, previous = Row(), list[int]()
-    for index in sorted(range(len(queries)), key=needed.__getitem__):
+    for index in _share(order, needed, rank, ranks) if ranks > 1 else order:
         tokens = needed[index]
         shared = _common_length(previous, tokens)
-        if row.branches and shared < len(tokens) and len(row) + len(tokens) - shared > budget:
+        if row.branches and (shared < len(tokens) or not budget) and len(row) + len(tokens) - shared > budget:
             yield row
             row, shared = Row(), 0
         row.add(index, tokens, shared, queries[index].places)
         previous = tokens
     if row.branches:
         yield row
+
+
+def _share(order: list[int], sequences: list[list[int]], rank: int, ranks: int) -> list[int]:
+    """A run of neighbours, so that they still share their prefixes, with about as many tokens as the other ranks'."""
+    ordered = [sequences[index] for index in order]
+    costs = np.array([len(each) - _common_length(before, each) for before, each in pairwise([[], *ordered])])
+    owners = (np.cumsum(costs) - costs / 2) * ranks // (costs.sum() + 1)
+    return [index for index, owner in zip(order, owners, strict=True) if owner == rank]
 
 
 def _common_length(first: list[int], second: list[int]) -> int:

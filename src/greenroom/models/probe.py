@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -67,12 +68,14 @@ def _disagreement(network: Network) -> str | None:
         try:
             if not _close(_outputs(network, network.features(row, witness)), expected):
                 return "packed rows give other results"
-            if isinstance(network, PolicyNetwork) and not _close(_decode(network, row), expected):
+            decodes = isinstance(network, PolicyNetwork) and network.shards.world.size == 1  # a sharded one never does
+            if decodes and not _close(_decode(network, row), expected):
                 return "cached decoding gives other results"
         except Exception as error:  # a family that we have never met can fail in any way
             return f"the tuned path raised {error!r}"
     finally:
         network.compute = compute
+        network.shards.abandon_pass()
     return "it applies its sliding window through a mask" if _slides(config) and not witness.slides else None
 
 
@@ -81,7 +84,7 @@ def _outputs(network: Network, features: Tensor) -> Tensor:
     return network.frozen_head()(features).log_softmax(-1) if isinstance(network, PolicyNetwork) else features
 
 
-def _decode(policy: PolicyNetwork, row: Row) -> Tensor:
+def _decode(policy: Any, row: Row) -> Tensor:
     sequences = [[row.tokens[place] for place in branch.path] for branch in row.branches]
     with decoding(policy, len(sequences), len(row)) as decoder:
         logits = decoder.admit([each[:-1] for each in sequences]), decoder.extend([each[-1] for each in sequences])

@@ -69,7 +69,7 @@ class Footprint:
         return min(max(round(memory * share / token_bytes / 256), 1) * 256, most)
 
     def cache_gib(self, memory: int) -> float:
-        return max(round(memory / GIB / (8 if self.device.type == "cpu" else 4)), 0.5)
+        return max(float(round(memory / GIB / (8 if self.device.type == "cpu" else 4))), 0.5)
 
     def cache_tokens(self, cache_gib: float) -> int:
         return int(cache_gib * GIB / (self.actor.cached * self.number_bytes))

@@ -40,7 +40,7 @@ def make_plan(config: Config, reward: Any = None, data: Any = None, weights: Pat
     environment = find_environment(config.env, config.tools)
     reading = (config.data, tokenizer, context, environment.schemas if environment else None)
     prompts = open_prompts(source, *reading)
-    held_out = None if config.data.eval is None else open_prompts(config.data.eval, *reading)
+    held_out = None if config.data.eval is None else open_prompts(config.data.eval, *reading, held_out=True)
     if held_out is None and config.eval.every is not None:
         raise InputError("eval.every is set, but there is nothing to evaluate on. Set data.eval.")
     tasks = prompts.sample(_SAMPLED_TASKS)
@@ -143,7 +143,12 @@ def _fit_to_machine(config: Config, footprint: Footprint) -> dict[str, Any]:
             memory / GIB,
         )
     settled: ComputeConfig = asked.model_copy(
-        update={"kernels": kernels, "decode_kernels": decode_kernels, "micro_batch_tokens": tokens, "cache_gib": cache_gib}
+        update={
+            "kernels": kernels,
+            "decode_kernels": decode_kernels,
+            "micro_batch_tokens": tokens,
+            "cache_gib": cache_gib,
+        }
     )
     return {
         "config": config.model_copy(update={"offload": offload, "compute": settled}),

@@ -8,7 +8,8 @@ from statistics import NormalDist, fmean, stdev
 from greenroom.config.training import EvalConfig
 from greenroom.data import Prompts
 from greenroom.errors import RunError
-from greenroom.rollout.player import Player, Sampling
+from greenroom.rollout.player import Sampling
+from greenroom.rollout.team import Team
 from greenroom.types import Episode, Metrics
 
 _EPISODES_AT_ONCE = 1024
@@ -19,7 +20,7 @@ _Z = NormalDist().inv_cdf(0.975)
 @dataclass(frozen=True)
 class Evaluation:
     prompts: Prompts
-    player: Player
+    player: Team
     config: EvalConfig
     seed: int
     slots: int  # training's, which is as many environment objects as the user has allowed for

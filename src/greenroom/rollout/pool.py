@@ -10,7 +10,8 @@ from typing import Any
 from greenroom.config.training import RolloutConfig
 from greenroom.data import Prompts, PromptStream
 from greenroom.errors import InputError
-from greenroom.rollout.player import Player, Sampling
+from greenroom.rollout.player import Sampling
+from greenroom.rollout.team import Team
 from greenroom.types import Dialogue, Episode, Metrics, Segment, Status, Task
 
 log = logging.getLogger(__name__)
@@ -29,15 +30,34 @@ class Window:
 
 class Pool:
     def __init__(
-        self, prompts: Prompts, stream: PromptStream, player: Player, config: RolloutConfig, seed: int
+        self, prompts: Prompts, stream: PromptStream, player: Team, config: RolloutConfig, seed: int
     ) -> None:
         self._prompts, self._stream, self._player, self._config = prompts, stream, player, config
         self._sampling = Sampling(seed, config.temperature, config.window, training=True)
         self._paused: list[Episode] = []
         self._started = 0
         self._task: Task | None = None  # the newest prompt, some of whose samples may still be to start
+        self._held: dict[str, Any] | None = None  # at lag 1, the next step's window, in the form that is saved
 
     def advance(self, step: int) -> Window:
+        """This step's window. At lag 1 it is a copy, as its paused episodes go on while it is trained on."""
+        if not self._config.lag:
+            return self.sample(step)
+        held = self._held or _saved_window(self.sample(step))
+        episodes = {saved["id"]: self._restored(saved) for saved in held["episodes"]}
+        segments = [Segment(episodes[id], start) for id, start in held["segments"]]
+        return Window(segments, [episodes[id] for id in held["ended"]], held["metrics"])
+
+    def hold(self, ahead: Window, trained: Window) -> None:
+        """Keep a window for the next step, with what training has meanwhile noted on its episodes' earlier actions."""
+        copies = {segment.episode.id: segment.episode for segment in trained.segments}
+        for episode in _episodes(ahead):
+            if (copy := copies.get(episode.id)) and copy.steps == episode.steps[: len(copy.steps)]:  # not restarted
+                episode.values, episode.advantages = list(copy.values), list(copy.advantages)
+                episode.penalties[: len(copy.penalties)] = copy.penalties
+        self._held = _saved_window(ahead)
+
+    def sample(self, step: int) -> Window:
         """Refill the free slots, sample a window of every episode, and score those that end."""
         free = self._config.prompts * self._config.samples - len(self._paused)
         episodes = self._paused + [self._start() for _ in range(free)]
@@ -57,11 +77,12 @@ class Pool:
             "started": self._started,
             "row": None if self._task is None else self._task.row,
             "paused": [_saved(episode) for episode in self._paused],
-        }
+        } | ({"held": self._held} if self._held else {})
 
     def restore(self, state: dict[str, Any]) -> None:
         self._stream.place, self._started = state["stream"], state["started"]
         self._task = None if state["row"] is None else self._task_at(state["row"])
+        self._held = state.get("held")
         paused = [self._restored(saved) for saved in state["paused"]]
         stranded = {episode for episode in paused if not self._player.can_resume(episode)}
         self._paused = [_afresh(episode) if episode in stranded else episode for episode in paused]
@@ -77,7 +98,9 @@ class Pool:
         if opening := saved.get("opening"):
             episode.open_with(opening["prompt"], opening["text"], tuple(saved["tokens"][: opening["length"]]))
         dialogue = Dialogue(**deepcopy(saved["dialogue"])) if "dialogue" in saved else None
-        return replace(episode, dialogue=dialogue, **{name: list(saved[name]) for name in _SAVED_LISTS})
+        episode.status, episode.response = Status(saved.get("status", Status.PAUSED)), saved.get("response", "")
+        lists: dict[str, Any] = {name: list(saved[name]) for name in _SAVED_LISTS}
+        return replace(episode, dialogue=dialogue, **lists)
 
     def _start(self) -> Episode:
         group, sample = divmod(self._started, self._config.samples)
@@ -100,6 +123,19 @@ def _saved(episode: Episode) -> dict[str, Any]:
     if episode.data_task:
         saved["opening"] = {"prompt": task.prompt, "text": task.text, "length": len(task.ids)}
     return saved | {"dialogue": asdict(episode.dialogue)} if episode.dialogue else saved
+
+
+def _episodes(window: Window) -> list[Episode]:
+    return list(dict.fromkeys([*(segment.episode for segment in window.segments), *window.ended]))
+
+
+def _saved_window(window: Window) -> dict[str, Any]:
+    return {
+        "episodes": [_saved(one) | {"status": one.status.value, "response": one.response} for one in _episodes(window)],
+        "segments": [[segment.episode.id, segment.start] for segment in window.segments],
+        "ended": [episode.id for episode in window.ended],
+        "metrics": window.metrics,
+    }
 
 
 def _afresh(episode: Episode) -> Episode:

@@ -1,0 +1,5 @@
+"""From a plan to the objects that carry it out. This is the only place that chooses implementations."""
+
+from greenroom.build.loop import build, evaluate_model
+
+__all__ = ["build", "evaluate_model"]

@@ -1,0 +1,78 @@
+"""The loop, with all of its parts."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+
+from greenroom.build.engines import build_engine
+from greenroom.build.roles import build_roles
+from greenroom.config import Config
+from greenroom.config.training import AdvantageConfig
+from greenroom.data import PromptStream
+from greenroom.environments.referee import Referee
+from greenroom.learner.background import Background
+from greenroom.learner.meter import Meter
+from greenroom.learner.placement import Stage
+from greenroom.loop import Loop
+from greenroom.plan import Plan, make_plan
+from greenroom.plan.hardware import keep_freed_memory
+from greenroom.rewards.scorer import Scorer
+from greenroom.rollout.engine import Engine
+from greenroom.rollout.evaluation import Evaluation
+from greenroom.rollout.player import Player
+from greenroom.rollout.pool import Pool
+from greenroom.rollout.team import Team
+from greenroom.types import Metrics
+from greenroom.world import ALONE, World
+
+
+def build(
+    plan: Plan, interruptible: Callable[[], AbstractContextManager[object]] = nullcontext, world: World = ALONE
+) -> Loop:
+    config, rollout = plan.config, plan.config.rollout
+    if plan.compute.device.type == "cpu":
+        keep_freed_memory()
+    stage = Stage(plan.compute.device, offload=config.offload is True)
+    actor, critic, reference = build_roles(plan, stage, world.for_another_thread())
+    with ExitStack() as resources:
+        engine = resources.enter_context(closing(build_engine(plan, actor, world)))
+        engine.load(actor)
+        player = resources.enter_context(closing(_player(plan, engine)))
+        team = Team(player, world, run=rollout.samples if rollout.prompts % world.size == 0 else 1)
+        stream = PromptStream(plan.prompts, config.seed, config.data.shuffle)
+        slots = rollout.prompts * rollout.samples
+        return Loop(
+            config=config,
+            pool=Pool(plan.prompts, stream, team, rollout, config.seed),
+            engine=engine,
+            actor=actor,
+            critic=critic,
+            reference=reference,
+            evaluation=plan.eval_prompts and Evaluation(plan.eval_prompts, team, config.eval, config.seed, slots),
+            meter=Meter(stage),
+            background=Background(plan.compute.device),
+            # One rank can't leave the others in the middle of a step.
+            interruptible=interruptible if world.size == 1 else nullcontext,
+            close=resources.pop_all().close,
+        )
+
+
+def evaluate_model(config: Config) -> Metrics:
+    """Score `model` on `data.eval`, with no role but the actor."""
+    only_sampling = {
+        "data": config.data.model_copy(update={"train": config.data.train or config.data.eval}),
+        "actor": config.actor.model_copy(update={"kl_coef": 0.0, "lora": None}),
+        "rollout": config.rollout.model_copy(update={"lag": 0}),
+        "critic": config.critic.model_copy(update={"warmup_steps": None}),
+        "advantage": AdvantageConfig(estimator="grpo"),
+    }
+    with closing(build(make_plan(config.model_copy(update=only_sampling)))) as loop:
+        return loop.evaluate()
+
+
+def _player(plan: Plan, engine: Engine) -> Player:
+    config, tokenizer = plan.config, plan.tokenizer
+    scorer = Scorer(plan.rewards, config.scoring, tokenizer, config.device, config.seed)
+    referee = plan.environment and Referee(
+        plan.environment, config.scoring, plan.prompts.encoder, tokenizer, plan.context
+    )
+    return Player(engine, scorer, tokenizer, config.rollout.max_new_tokens, plan.context, referee)

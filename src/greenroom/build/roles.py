@@ -1,0 +1,83 @@
+"""The actor, the critic and the reference: loaded, adapted, sharded and checked."""
+
+from typing import TypeVar
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from greenroom.learner.actor import Actor, Reference
+from greenroom.learner.critic import Critic
+from greenroom.learner.placement import Stage
+from greenroom.learner.role import NetworkT
+from greenroom.models import lora
+from greenroom.models.critic import load_critic
+from greenroom.models.formats.adapter import is_adapter
+from greenroom.models.loading import load_policy
+from greenroom.models.networks import PolicyNetwork, ValueNetwork
+from greenroom.models.probe import choose_path
+from greenroom.plan import Plan
+from greenroom.world import World
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+
+
+def build_roles(plan: Plan, stage: Stage, world: World) -> tuple[Actor, Critic | None, Reference | None]:
+    config = plan.config
+    # FSDP shards each module tree's weights anew, so only one process can share a base.
+    base = owned(load_policy(config.model)).requires_grad_(False) if config.actor.lora and world.size == 1 else None
+    actor = Actor(_policy(plan, base, world), stage, plan.clocks["actor"], config.actor, config.rollout)
+    critic = reference = None
+    if plan.critic:
+        critic = Critic(_values(plan, base, world), stage, plan.clocks["critic"], config.critic, config.advantage)
+    if config.actor.kl_coef:
+        frozen = base or owned(load_policy(config.model)).requires_grad_(False)
+        reference = Reference(_finished(PolicyNetwork(frozen, plan.compute), world), stage, config.rollout)
+
+    for role in (critic, actor):  # the actor stays on stage, to sample
+        if role is not None:
+            role.take_stage()
+            if config.compute.forward == "auto":
+                choose_path(role.name, role.network)
+    if reference is not None:
+        reference.network.use_tuned_path(actor.network.tuned)
+    return actor, critic, reference
+
+
+def owned(model: ModuleT) -> ModuleT:
+    """Loaded weights may be views of their file, at any alignment, and alignment changes how a kernel rounds."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.clone()
+    return model
+
+
+def _policy(plan: Plan, base: PreTrainedModel | None, world: World) -> PolicyNetwork:
+    config = plan.config
+    if config.actor.lora is None:
+        model = owned(load_policy(str(plan.weights / "actor" if plan.weights else config.model)))
+        return _finished(PolicyNetwork(model, plan.compute), world)
+    model = lora.twin(base) if base else load_policy(config.model).requires_grad_(False)
+    base_name = None if is_adapter(config.model) else config.model
+    adapter = lora.add_adapter(model, config.actor.lora, base_name, config.seed)
+    if plan.weights:
+        adapter.load(plan.weights / "actor")
+    return _finished(PolicyNetwork(model, plan.compute), world, adapter)
+
+
+def _values(plan: Plan, base: PreTrainedModel | None, world: World) -> ValueNetwork:
+    assert plan.critic
+    config, model = plan.config, load_critic(plan.critic, resuming=plan.weights is not None)
+    if config.critic.lora is None:
+        return _finished(ValueNetwork(model, plan.compute), world)
+    if base is not None:
+        lora.share_equal_weights(model.backbone, base.base_model)
+    adapter = lora.add_adapter(model, config.critic.lora, plan.critic.adapter_base, config.seed + 1)
+    if plan.weights:
+        adapter.load(plan.weights / "critic")
+    return _finished(ValueNetwork(model, plan.compute), world, adapter)
+
+
+def _finished(network: NetworkT, world: World, adapter: lora.Adapter | None = None) -> NetworkT:
+    network.adapter = adapter
+    if world.size > 1:
+        network.shard(world)
+    return network
