@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
@@ -22,7 +21,7 @@ from greenroom.types import Metrics
 
 log = logging.getLogger(__name__)
 
-ConfigSource = Config | Mapping[str, Any] | str | PathLike[str]
+ConfigSource = Config | Mapping[str, Any] | str | Path
 
 
 def train(config: ConfigSource, reward: Any = None, data: Any = None) -> Metrics:

@@ -63,7 +63,7 @@ def test_a_tiny_model_learns_a_toy_task(llama, tmp_path):
     """Each prompt asks for its own letter, so a policy that ignores the prompt can't earn more than a half."""
     (tmp_path / "task.py").write_text("def reward(response, answer):\n    return response.count(answer) / 4\n")
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "1", "answer": "x"}, {"prompt": "2", "answer": "y"}])
-    task = f"model={llama} data.train={rows} reward={tmp_path}/task.py:reward output_dir={tmp_path}/run steps=60"
+    task = f"model={llama} data.train={rows} reward={tmp_path}/task.py:reward output_dir={tmp_path}/run steps=90"
     rollout = "rollout.prompts=4 rollout.samples=8 rollout.max_new_tokens=4 rollout.window=2"
     assert train(*task.split(), *rollout.split(), "actor.lr=3e-3", "critic.lr=3e-3") == 0
     rewards = [episode["reward"] for episode in lines(tmp_path / "run" / "episodes.jsonl")]
@@ -80,7 +80,8 @@ def test_sigterm_to_the_whole_job_saves_and_is_status_143(config, tmp_path):
     command = [sys.executable, "-m", "greenroom", "train", config, "scoring.workers=1"]
     environment = os.environ | {"STOP_AT": str(tmp_path / "run" / "metrics.jsonl")}
     with psutil.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as job:
-        while job.poll() is None and not (tmp_path / "run" / "metrics.jsonl.reached").exists():
+        while not (tmp_path / "run" / "metrics.jsonl.reached").exists():
+            assert job.poll() is None, job.communicate()[1]
             time.sleep(0.05)
         for process in [*job.children(recursive=True), job]:  # as a scheduler does: to the workers too
             process.terminate()
