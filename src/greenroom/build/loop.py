@@ -39,7 +39,7 @@ def build(
         player = resources.enter_context(closing(_player(plan, engine)))
         team = Team(player, world, run=rollout.samples if rollout.prompts % world.size == 0 else 1)
         stream = PromptStream(plan.prompts, config.seed, config.data.shuffle)
-        slots = rollout.prompts * rollout.samples
+        slots = rollout.prompts * rollout.samples if plan.environment else None
         return Loop(
             config=config,
             pool=Pool(plan.prompts, stream, team, rollout, config.seed),

@@ -46,7 +46,7 @@ class Referee:
     def open(self, episodes: Sequence[Episode], seed: int) -> None:
         """Give an object to each episode that has none: a new episode, or one from a checkpoint."""
         new = [episode for episode in episodes if episode not in self._live]
-        self._live |= {episode: self._sessions.open(episode.id) for episode in new}
+        self._live |= {episode: self._sessions.open() for episode in new}
         # A prompt's samples are compared with each other, so they all start from the same draw.
         starts = [self._live[one].ask("start", (seed, one.group), _offer(one, seed)) for one in new]
         restores = {}

@@ -56,7 +56,7 @@ class Session:
 
 
 class Sessions:
-    """An episode stays with one worker, chosen by its id, so no worker's calls or their order depend on timing."""
+    """Episodes are dealt to the workers in turn and stay there, so no worker's calls depend on timing."""
 
     def __init__(self, environment: Environment, config: ScoringConfig) -> None:
         self._keys = itertools.count()
@@ -75,11 +75,11 @@ class Sessions:
             self._pools = []
         self._here = None if self._pools else Host(environment, config.timeout)
 
-    def open(self, episode_id: int) -> Session:
+    def open(self) -> Session:
+        key = next(self._keys)
         if self._here:
-            return Session(next(self._keys), functools.partial(_deferred, self._here))
-        pool = self._pools[episode_id % len(self._pools)]
-        return Session(next(self._keys), functools.partial(_posted, pool, self._timeout))
+            return Session(key, functools.partial(_deferred, self._here))
+        return Session(key, functools.partial(_posted, self._pools[key % len(self._pools)], self._timeout))
 
     def close(self) -> None:
         for pool in self._pools:

@@ -5,7 +5,7 @@ import inspect
 import json
 import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from greenroom.environments.outcomes import Unusable, as_text
 from greenroom.environments.tool_calls import ToolCall
@@ -42,7 +42,7 @@ def describe(tool: Tool) -> Schema:
     with contextlib.suppress(Exception):  # it wants every type, and a docstring that describes every parameter
         return get_json_schema(tool)
     try:
-        parameters = TypeAdapter(tool).json_schema()
+        parameters = TypeAdapter(cast(Any, tool)).json_schema()
         properties = {
             name: {"type": "any", "description": "", **{key: one[key] for key in one if key != "title"}}
             for name, one in parameters["properties"].items()

@@ -11,7 +11,7 @@ from greenroom.rewards.foreign.calling import Failure
 from greenroom.rewards.functions import Answer, Functions
 from greenroom.rewards.setup import FunctionReward, ModelReward, Rewards
 from greenroom.rewards.verdicts import LARGEST, Call, Verdict
-from greenroom.types import Episode, Score
+from greenroom.types import Episode, Metrics, Score
 
 
 class Scorer:
@@ -95,7 +95,7 @@ class Scorer:
     def _combine(self, episode: Episode, verdicts: list[Verdict | Failure]) -> Score | Blame:
         """The weighted sum, or the reward that is to blame."""
         rewards = [0.0] * len(episode.actions)
-        figures = {}
+        figures: Metrics = {}
         applied = self._has_env
         for part, verdict in zip(self._parts, verdicts, strict=True):
             if isinstance(verdict, Failure):

@@ -153,9 +153,9 @@ def _name_of(function: Any) -> str:
 
 def _distinct(own: list[str], chosen: list[str | None]) -> list[str]:
     """The names that the user chose, and for the others their own, numbered where that is taken."""
-    for name in filter(None, chosen):
-        if chosen.count(name) > 1:
-            raise InputError(f"two rewards have the name `{name}`: give each its own")
+    for given in filter(None, chosen):
+        if chosen.count(given) > 1:
+            raise InputError(f"two rewards have the name `{given}`: give each its own")
     names: list[str] = []
     for usual, name in zip(own, chosen, strict=True):
         candidates = itertools.chain([usual], (f"{usual}_{number}" for number in itertools.count(2)))

@@ -129,7 +129,8 @@ def as_number(value: Any) -> float | None:
     value = plain(value)
     if isinstance(value, Decimal):
         value = float(value)
-    return float(value) if isinstance(value, numbers.Real) and abs(value) <= LARGEST else None  # NaN fails the test too
+    is_real = isinstance(value, numbers.Real)
+    return float(value) if is_real and abs(value) <= LARGEST else None  # NaN fails the test too
 
 
 @functools.lru_cache(maxsize=1024)

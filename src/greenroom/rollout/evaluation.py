@@ -23,7 +23,7 @@ class Evaluation:
     player: Team
     config: EvalConfig
     seed: int
-    slots: int  # training's, which is as many environment objects as the user has allowed for
+    slots: int | None  # the most episodes at once, where each holds an environment's object
 
     def run(self) -> Metrics:
         samples = self.config.samples
@@ -32,8 +32,7 @@ class Evaluation:
         tasks = islice(usable, self.config.max_prompts)
         rewards: dict[int, list[float]] = {}
         lengths, failed = [], 0
-        at_once = self.slots if self.player.referee else _EPISODES_AT_ONCE
-        while some := list(islice(tasks, math.ceil(at_once / samples))):
+        while some := list(islice(tasks, math.ceil((self.slots or _EPISODES_AT_ONCE) / samples))):
             episodes = [
                 Episode(task.row * samples + sample, task.row, task, list(task.ids))
                 for task in some

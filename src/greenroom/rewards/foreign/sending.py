@@ -1,5 +1,6 @@
 """Whether and how a Python object that the user handed over can go to another process."""
 
+import builtins
 import dis
 import functools
 import inspect
@@ -98,5 +99,5 @@ def _reached(function: FunctionType) -> Iterator[Any]:
         except ValueError:  # to be assigned later, which a copy would miss
             yield cell
     for step in _instructions(function.__code__):
-        if step.opname == "LOAD_GLOBAL" and step.argval not in function.__builtins__:
+        if step.opname == "LOAD_GLOBAL" and (step.argval in function.__globals__ or not hasattr(builtins, step.argval)):
             yield function.__globals__.get(step.argval, function.__globals__)
