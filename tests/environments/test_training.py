@@ -151,6 +151,19 @@ def test_evaluation_plays_the_environment_and_leaves_training_as_it_was(code, ch
     assert [(one["eval/prompts"], one["eval/failed"]) for one in metrics] == [(8, 0)] * 5
 
 
+@pytest.mark.parametrize("more", [{"rollout.lag": 1}, {"advantage.cut": "critic", "actor.kl_coef": 0.1}], ids=str)
+def test_other_settings_resume_exactly_too(code, chat_model, tmp_path, more):
+    settings = counting(chat_model, code(COUNTER + SAVING), **more)
+    assert train(settings, tmp_path / "resumed", stops=[2]) == train(settings, tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_objects_of_paused_episodes_are_closed_with_the_run(code, chat_model, tmp_path, capfd, workers):
+    env = code(COUNTER + "    def close(self): print('closed!')")
+    _, (metrics,), _ = train(counting(chat_model, env, steps=1, **{"scoring.workers": workers}), tmp_path / "run")
+    assert metrics["episodes/paused"] > 0 and capfd.readouterr().err.count("closed!") == 6
+
+
 def test_a_class_from_a_script_or_a_notebook_can_be_given_as_it_is(chat_model, tmp_path, monkeypatch):
     class Game:
         def step(self, response):
@@ -164,10 +177,13 @@ def test_a_class_from_a_script_or_a_notebook_can_be_given_as_it_is(chat_model, t
     assert train(settings, tmp_path)[1][0]["reward/mean"] == 1
 
 
-def test_the_shipped_example_trains(chat_model, tmp_path, monkeypatch):
+def test_the_shipped_example_trains_and_evaluates(chat_model, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    for command in ("init guess", f"train guess/config.yaml model={chat_model} steps=3 scoring.workers=0"):
+    config = f"guess/config.yaml model={chat_model} steps=3 scoring.workers=0"
+    for command in ("init guess", f"train {config}", f"eval {config} data.eval=guess/games.jsonl --json"):
+        capsys.readouterr()
         with pytest.raises(SystemExit, match="0"):
             main(command.split())
+    assert json.loads(capsys.readouterr().out)["eval/prompts"] == 8
     last = json.loads(Path("guess/runs/guess/metrics.jsonl").read_text().splitlines()[-1])
     assert last["env/turns"] > 1 and last["episodes/failed"] == 0

@@ -11,6 +11,7 @@ rollout:
   samples: 4
   max_new_tokens: 48   # over all turns
   window: 24
+  temperature: 0.7
   stop: [".", "\n"]    # these end a turn, as the model's own stop token does
 actor:
   lr: 1.0e-4

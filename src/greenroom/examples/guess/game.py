@@ -18,11 +18,11 @@ class GuessingGame:
         over = self.guesses_left == 0
         numbers = re.findall(r"\d{1,9}", response)
         if len(numbers) != 1:
-            return "Reply with one number.", -0.2, over
+            return "Reply with one number.", 0.0, over  # a penalty would teach the model never to end a turn
         guess = int(numbers[0])
         if guess == self.secret:
             return "Right!", 1.0, True
-        return f"{'Higher' if guess < self.secret else 'Lower'} than {guess}. Guess again.", 0.0, over
+        return f"{'Higher' if guess < self.secret else 'Lower'} than {guess}. Guess again.", 0.1, over
 
     # With these two, a resumed run goes on with its paused games, rather than start them again.
     def state(self) -> dict[str, int]:
