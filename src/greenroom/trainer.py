@@ -12,12 +12,12 @@ from greenroom.errors import InputError, RunError
 from greenroom.runs import settings
 from greenroom.runs.checkpoint import Checkpoint, State
 from greenroom.runs.display import progress_shown
-from greenroom.runs.export import copy_roles
-from greenroom.runs.folder import RunFolder
-from greenroom.runs.logs import episode_record
+from greenroom.runs.logs import Record, episode_record
 from greenroom.runs.notices import notices_shown
-from greenroom.runs.stopping import Deadline, Interrupted, Signals
+from greenroom.runs.stopping import Deadline, Signals
+from greenroom.runs.store import Store
 from greenroom.types import Metrics
+from greenroom.world import Interrupted, join
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +41,7 @@ class Trainer:
         if isinstance(config, Mapping) and _has_callable(config.get("reward")):
             config, reward = {**config, "reward": None}, config["reward"] if reward is None else reward
         config = load_config(config)
+        self._world = join()
         self._deadline = Deadline(config.checkpoint.time_limit)
         self._signals = Signals()
         self._state: State | None = None  # at the last step boundary
@@ -48,8 +49,8 @@ class Trainer:
         self._open = True
         self._resources = ExitStack()
         with self._closed_on_error():
-            self._folder = RunFolder(Path(config.output_dir).absolute())
-            self._resources.callback(self._folder.close)
+            self._store = Store(Path(config.output_dir).absolute(), self._world)
+            self._resources.callback(self._store.close)
             self._start(config, reward, data)
 
     @property
@@ -85,7 +86,7 @@ class Trainer:
         self.close()
 
     def _start(self, config: Config, reward: Any, data: Any) -> None:
-        self._checkpoint = checkpoint = self._folder.newest_checkpoint()
+        self._checkpoint = checkpoint = self._store.newest_checkpoint()
         if checkpoint:
             self._state = checkpoint.state
             config = settings.for_resume(config, checkpoint)
@@ -102,13 +103,13 @@ class Trainer:
             settings.refuse_other_data(plan.config, plan.prompts.fingerprint, checkpoint)
             if self.steps_done >= config.steps:
                 log.info("The run is already finished, at step %d. A larger `steps` extends it.", self.steps_done)
-                self._folder.rewind(self.steps_done)
+                self._store.rewind(self.steps_done)
                 self._finish(checkpoint)  # in case it was killed just after its last save
                 return
         for line in plan.summary():
             log.info("%s", line)
 
-        self._loop = build(plan, interruptible=self._signals.interruptible)
+        self._loop = build(plan, self._signals.interruptible, self._world)
         self._resources.callback(self._loop.close)
         if checkpoint:
             log.info("Resuming after step %d, from %s.", self.steps_done, checkpoint.path)
@@ -117,8 +118,8 @@ class Trainer:
             settings.report_changes(plan.config, checkpoint)
             checkpoint.restore_optimizers(self._loop.roles)
             self._loop.pool.restore(checkpoint.state.pool)
-        self._folder.record(plan.config)
-        self._folder.rewind(self.steps_done)
+        self._store.record(plan.config)
+        self._store.rewind(self.steps_done)
 
     def _run(self) -> Metrics:
         if self._open:
@@ -126,7 +127,7 @@ class Trainer:
             with self._signals.caught(), progress_shown(self.steps_done, self.config) as show:
                 while self._open:
                     self._step(show)
-                    if self._deadline.near:
+                    if self._world.any(self._deadline.near):
                         self._stop("checkpoint.time_limit")
         return self._last_metrics()
 
@@ -141,8 +142,9 @@ class Trainer:
                     state = self._advance(self.steps_done + 1)
                 show(state.metrics)
                 self._save_if_due(state)
-            if self._signals.received:
-                self._stop(self._signals.received.name)
+            if received := next(filter(None, self._world.gather(self._signals.received)), None):  # by any rank
+                self._signals.received = received
+                self._stop(received.name)
                 self._signals.leave_if_received()
 
     def _advance(self, step: int) -> State:
@@ -153,31 +155,29 @@ class Trainer:
             if self._signals.failed_while_interruptible:  # no weight has changed since the boundary before
                 self._rescue()
             raise
-        self._folder.episodes.append(episode_record(episode, step, config.log.tokens) for episode in report.ended)
-        # Without offload a role moves once in each process, which would tell a resumed run from an unbroken one.
-        metrics = {name: each for name, each in report.metrics.items() if config.offload or "offload/" not in name}
+        episodes = [episode_record(episode, step, config.log.tokens) for episode in report.ended]
         state = State(
             step=step,
             config=config.model_dump(mode="json"),
             fingerprints=self._fingerprints,
             pool=self._loop.pool.state(),
-            metrics=metrics,
+            metrics=report.metrics,
             best=self._state.best if self._state and config.checkpoint.keep_best else None,
-            failing=any(role.state()[1]["bad_updates"] for role in roles),
+            failing=any(role.bad_updates for role in roles),
         )
         due = step == config.steps or (config.eval.every is not None and step % config.eval.every == 0)
         if due and self._plan.eval_prompts is not None:
             try:
                 state = self._evaluated(state)
             except Exception:
-                self._accept(state)  # the step's training is whole, so it is kept without a score
+                self._accept(state, episodes)  # the step's training is whole, so it is kept without a score
                 self._rescue()
                 raise
-        self._accept(state)
+        self._accept(state, episodes)
         return state
 
-    def _accept(self, state: State) -> None:
-        self._folder.metrics.append([state.metrics])
+    def _accept(self, state: State, episodes: list[Record]) -> None:
+        self._store.log(state.metrics, episodes)
         self._state = state
 
     def _evaluated(self, state: State) -> State:
@@ -210,22 +210,18 @@ class Trainer:
         if self._state is None or (self._checkpoint and self._checkpoint.state is self._state):
             return
         with self._deadline.timing("save"):
-            # The logs go first: a checkpoint must never be ahead of them.
-            self._folder.metrics.flush()
-            self._folder.episodes.flush()
-            path = self._folder.checkpoints / f"step_{self._state.step}"
-            self._checkpoint = Checkpoint.write(path, self._state, self._loop.roles, self._plan.tokenizer)
+            self._checkpoint = self._store.save(self._state, self._loop.roles, self._plan.tokenizer)
 
     def _prune(self) -> None:
         if self._checkpoint:
-            self._folder.prune(self.config.checkpoint.keep, self._checkpoint)
+            self._store.prune(self.config.checkpoint.keep, self._checkpoint)
 
     def _finish(self, last: Checkpoint) -> None:
         self._prune()
-        copy_roles(last, self._folder.path)
+        self._store.publish(last)
         if best := last.state.best:
             log.info("The best eval/reward was %.4g, in checkpoints/step_%d.", best["eval/reward"], best["step"])
-        log.info("The trained model is in %s.", self._folder.path / "actor")
+        log.info("The trained model is in %s.", self._store.path / "actor")
         self._release()
 
     def _stop(self, cause: str) -> None:

@@ -20,7 +20,7 @@ _PATIENCE = timedelta(hours=6)
 
 
 class Interrupted(BaseException):
-    """A signal arrived while sampling. It is no `Exception`, so that no reward's handler can swallow it."""
+    """Abandons a step that has trained nothing yet. No `except Exception` in a reward can swallow it."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class World:
 
     def on_main(self, work: Callable[[], Result]) -> Result:
         """Do `work` on the first rank, and give every rank its result or its error."""
-        results: list[Any] = self.each(work if self.main else lambda: None)  # type: ignore[arg-type]
+        results: list[Any] = self.each(work if self.main else lambda: None)
         return results[0]
 
     def for_another_thread(self) -> Self:
@@ -90,6 +90,11 @@ ALONE = World()
 
 def launched_ranks() -> int:
     return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
+
+
+def speaks() -> bool:
+    """Whether this process is the one that tells the user what all ranks know."""
+    return launched_ranks() == 1 or os.environ["RANK"] == "0"
 
 
 def local_rank() -> int:

@@ -45,7 +45,7 @@ def group_baseline(segments: Sequence[Segment], estimator: str) -> PerAction:
     groups = defaultdict(list)
     for segment in segments:
         groups[segment.episode.group].append(segment)
-    advantages = {}
+    advantages: PerAction = {}
     for group in groups.values():
         totals = np.array([sum(_net_rewards(segment.episode)) for segment in group])
         if estimator == "grpo":

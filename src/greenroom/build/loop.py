@@ -40,6 +40,7 @@ def build(
         team = Team(player, world, run=rollout.samples if rollout.prompts % world.size == 0 else 1)
         stream = PromptStream(plan.prompts, config.seed, config.data.shuffle)
         slots = rollout.prompts * rollout.samples if plan.environment else None
+        held_out = plan.eval_prompts
         return Loop(
             config=config,
             pool=Pool(plan.prompts, stream, team, rollout, config.seed),
@@ -47,7 +48,7 @@ def build(
             actor=actor,
             critic=critic,
             reference=reference,
-            evaluation=plan.eval_prompts and Evaluation(plan.eval_prompts, team, config.eval, config.seed, slots),
+            evaluation=None if held_out is None else Evaluation(held_out, team, config.eval, config.seed, slots),
             meter=Meter(stage),
             background=Background(plan.compute.device),
             # One rank can't leave the others in the middle of a step.
@@ -72,7 +73,7 @@ def evaluate_model(config: Config) -> Metrics:
 def _player(plan: Plan, engine: Engine) -> Player:
     config, tokenizer = plan.config, plan.tokenizer
     scorer = Scorer(plan.rewards, config.scoring, tokenizer, config.device, config.seed)
-    referee = plan.environment and Referee(
-        plan.environment, config.scoring, plan.prompts.encoder, tokenizer, plan.context
-    )
+    referee = None
+    if plan.environment is not None:
+        referee = Referee(plan.environment, config.scoring, plan.prompts.encoder, tokenizer, plan.context)
     return Player(engine, scorer, tokenizer, config.rollout.max_new_tokens, plan.context, referee)

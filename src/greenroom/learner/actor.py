@@ -49,7 +49,7 @@ class _Example:
     """One episode's part in the actor's loss."""
 
     query: Query
-    # A row per action: in the clipped loss?, in the LM loss?, advantage, and the sampler's, old and reference log-probs.
+    # A row per action: in the clipped loss?, in the LM loss?, advantage; sampler's, old and reference log-probs.
     columns: np.ndarray
 
 
@@ -100,7 +100,7 @@ class Actor(Learner[PolicyNetwork], _PolicyRole):
     def _backward(self, examples: dict[Segment, _Example], minibatch: list[Segment], scale: float) -> Metrics:
         chosen = [examples[segment] for segment in minibatch]
         queries = [example.query for example in chosen]
-        trained, imitated = sum(example.columns[:, :2].sum(0, dtype=np.float64) for example in chosen)
+        trained, imitated = np.concatenate([example.columns[:, :2] for example in chosen]).sum(0, dtype=np.float64)
         shares = np.array([1 / trained, self._config.positive_lm_coef / max(imitated, 1), 1, 1, 1, 1], dtype=np.float32)
         totals = torch.zeros(len(_FIGURES), device=self.network.compute.device)
         for row in self._rows(queries):

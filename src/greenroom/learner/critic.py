@@ -50,7 +50,7 @@ class Critic(Learner[ValueNetwork]):
 
     def _backward(self, values: PerAction, minibatch: list[Segment], scale: float) -> Metrics:
         actions = sum(len(segment.episode.actions) for segment in minibatch)
-        total, first_seen = 0.0, {}
+        total, first_seen = 0.0, dict[int, list[float]]()
         for row in self._rows([_query(segment) for segment in minibatch]):
             new = self._values(row)
             found = by_query(row, new)

@@ -47,7 +47,7 @@ class Learner(Role[NetworkT]):
         self._scales_loss = network.compute.dtype == torch.float16
         self._loss_scale = _FIRST_LOSS_SCALE if self._scales_loss else 1.0
         self._updates_at_scale = 0
-        self._bad_updates = 0  # in a row
+        self.bad_updates = 0  # in a row
 
     def tensors(self) -> Iterator[Tensor]:
         yield from super().tensors()
@@ -88,7 +88,7 @@ class Learner(Role[NetworkT]):
         scale = (
             {"loss_scale": self._loss_scale, "updates_at_scale": self._updates_at_scale} if self._scales_loss else {}
         )
-        return tensors, {"bad_updates": self._bad_updates, **scale}
+        return tensors, {"bad_updates": self.bad_updates, **scale}
 
     def restore(self, tensors: dict[str, Tensor], numbers: dict[str, Any]) -> None:
         for key, tensor in tensors.items():
@@ -100,7 +100,7 @@ class Learner(Role[NetworkT]):
                 )
             parameter = self._trained[name]
             self._optimizer.state[parameter][moment] = self.shards.laid_like(tensor, parameter)
-        self._bad_updates = numbers["bad_updates"]
+        self.bad_updates = numbers["bad_updates"]
         if self._scales_loss and "loss_scale" in numbers:
             self._loss_scale, self._updates_at_scale = numbers["loss_scale"], numbers["updates_at_scale"]
 
@@ -139,16 +139,16 @@ class Learner(Role[NetworkT]):
                 gradient.mul_(factor)
         self._optimizer.param_groups[0]["lr"] = lr
         self._optimizer.step()
-        self._bad_updates = 0
+        self.bad_updates = 0
         self._updates_at_scale += 1
         if self._scales_loss and self._updates_at_scale == _UPDATES_PER_DOUBLING:
             self._loss_scale, self._updates_at_scale = self._loss_scale * 2, 0
 
     def _count_bad_update(self) -> None:
-        self._bad_updates += 1
-        if self._bad_updates >= MAX_BAD_UPDATES:
+        self.bad_updates += 1
+        if self.bad_updates >= MAX_BAD_UPDATES:
             raise RunError(
-                f"The {self.name}'s loss or gradient was not finite in {MAX_BAD_UPDATES} updates in a row. Look for "
-                f"huge rewards, lower {self.name}.lr or set dtype=fp32. The same command goes on from the last checkpoint."
+                f"The {self.name}'s loss or gradient was not finite in {MAX_BAD_UPDATES} updates in a row. "
+                f"Look for huge rewards, lower {self.name}.lr or set dtype=fp32, then resume from the last checkpoint."
             )
         log.warning("The %s's loss or gradient is not finite, so this update is skipped.", self.name)

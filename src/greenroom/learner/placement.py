@@ -52,4 +52,5 @@ class Stage:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)  # the copies run side by side, and the host may read them next
         role.shards.moved()
-        self.moves.append((role.name, direction))
+        if self._offload:
+            self.moves.append((role.name, direction))

@@ -1,7 +1,7 @@
 """A network sharded over the ranks by FSDP2, a layer at a time."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -46,7 +46,7 @@ class _Checked:
 class FullySharded(Shards):
     def __init__(self, model: nn.Module, layers: Sequence[nn.Module], world: World, device: torch.device) -> None:
         self.world, self._device = world, device
-        self._root: Any = _Root(model)
+        self._root = cast(Any, _Root(model))  # `fully_shard` gives it more methods
         mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)  # type: ignore[arg-type]
         for module in (*layers, self._root):
             for parameter in module.parameters():

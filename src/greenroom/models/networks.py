@@ -49,7 +49,8 @@ class Compute:
 
 class Network:
     def __init__(self, module: PreTrainedModel | ValueModel, backbone: PreTrainedModel, compute: Compute) -> None:
-        self.module, self.backbone, self.compute = module, backbone, compute
+        self.module: Any = module
+        self.backbone, self.compute = backbone, compute
         self.adapter: Adapter | None = None
         self.shards = Shards()
         # transformers' fused attention ignores soft-capping, so only its eager one is right for such models.
@@ -103,9 +104,10 @@ class Network:
 
         def write() -> None:
             if self.adapter is not None:
-                return replace(self.adapter, tensors=tensors).save(folder)
-            with quiet_transformers():
-                return self.module.save_pretrained(folder, state_dict=tensors)
+                replace(self.adapter, tensors=tensors).save(folder)
+            else:
+                with quiet_transformers():
+                    self.module.save_pretrained(folder, state_dict=tensors)
 
         self.shards.world.on_main(write)
 
@@ -153,7 +155,7 @@ class PolicyNetwork(Network):
         for name, tensor in self.module.state_dict(keep_vars=True).items():
             owner, adapted, leaf = name.partition(".base_layer.")
             if adapted and leaf == "weight":
-                layer = self.module.get_submodule(owner)
+                layer: Any = self.module.get_submodule(owner)
                 delta = whole(layer.lora_B.default.weight) @ whole(layer.lora_A.default.weight)
                 merged = whole(tensor) + layer.scaling["default"] * (delta.T if layer.fan_in_fan_out else delta)
                 yield f"{owner}.weight", merged

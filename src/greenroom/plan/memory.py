@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from greenroom.config import Config
 from greenroom.config.training import RoleConfig
-from greenroom.models.kernels import linear_layers
+from greenroom.models.kernels import linear_layers, weight_and_bias
 from greenroom.models.loading import quiet_transformers
 from greenroom.models.networks import head_rows
 
@@ -35,7 +35,7 @@ class ModelSize:
             model = AutoModelForCausalLM.from_config(copy.deepcopy(config))
         text = model.config.get_text_config()
         experts = [each for each in model.base_model.parameters() if each.ndim == 3]
-        widths = sum(sum(layer.weight.shape) for layer in linear_layers(model.base_model))
+        widths = sum(sum(weight_and_bias(layer)[0].shape) for layer in linear_layers(model.base_model))
         widths += (getattr(text, "num_experts_per_tok", None) or 0) * sum(sum(each.shape[1:]) for each in experts)
         layers, hidden = getattr(text, "num_hidden_layers", 1), text.hidden_size
         heads = getattr(text, "num_attention_heads", None) or 1

@@ -86,7 +86,7 @@ def _describe(clock: Clock) -> str:
         return "no updates: every step is critic warm-up"
     rise = f" after rising for {clock.warmup_updates} updates" if clock.warmup_updates else ""
     return (
-        f"{clock.budget} updates in steps {clock.steps[0]} to {clock.steps[-1]} "
+        f"{clock.budget} update{'s' * (clock.budget != 1)} in steps {clock.steps[0]} to {clock.steps[-1]} "
         f"(epochs {clock.epochs} x minibatches {clock.minibatches} a step), lr {clock.lr:g}, {clock.schedule}{rise}"
     )
 

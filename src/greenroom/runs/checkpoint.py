@@ -1,15 +1,19 @@
 """One checkpoint, in format 1. `docs/runs.md` lists its files."""
 
+import fnmatch
 import hashlib
 import json
 import re
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any, Self
 
 from greenroom.errors import InputError
-from greenroom.runs.disk import publishing
+from greenroom.runs.disk import flush, publishing, writing
 from greenroom.types import Metrics
+from greenroom.world import World
 
 if TYPE_CHECKING:
     from greenroom.learner.learner import Learner
@@ -57,22 +61,33 @@ class Checkpoint:
         return cls(path, State(**_read_json(path / "state.json")), list(files))
 
     @classmethod
-    def write(cls, path: Path, state: State, roles: dict[str, "Learner"], tokenizer: Any) -> Self:
-        from safetensors.torch import save_file
+    def write(cls, path: Path, state: State, roles: dict[str, "Learner"], tokenizer: Any, world: World) -> Self:
+        """Every rank takes part. The first one makes the draft, and publishes it once all have written."""
+        with ExitStack() as unpublished, writing(path):
 
-        with publishing(path) as draft:
+            def begin() -> Path:
+                draft = unpublished.enter_context(publishing(path))
+                for role, learner in roles.items():
+                    (draft / role).mkdir(parents=True)
+                    tokenizer.save_pretrained(draft / role)
+                    (draft / f"{role}_optimizer.json").write_text(json.dumps(learner.state()[1]))
+                (draft / "state.json").write_text(json.dumps(vars(state)))
+                return draft
+
+            def publish() -> list[str]:
+                written = sorted(file for file in draft.rglob("*") if file.is_file())
+                files = {file.relative_to(draft).as_posix(): _describe(file) for file in written}
+                (draft / MANIFEST).write_text(json.dumps({"format": FORMAT, "files": files}, indent=1))
+                unpublished.close()
+                return list(files)
+
+            draft = world.on_main(begin)
             for role, learner in roles.items():
-                (draft / role).mkdir(parents=True)
                 learner.save(draft / role)
-                tokenizer.save_pretrained(draft / role)
-                tensors, numbers = learner.state()
-                save_file(tensors, draft / f"{role}_optimizer.safetensors")
-                (draft / f"{role}_optimizer.json").write_text(json.dumps(numbers))
-            (draft / "state.json").write_text(json.dumps(vars(state)))
-            written = sorted(file for file in draft.rglob("*") if file.is_file())
-            files = {file.relative_to(draft).as_posix(): _describe(file) for file in written}
-            (draft / MANIFEST).write_text(json.dumps({"format": FORMAT, "files": files}, indent=1))
-        return cls(path, state, list(files))
+                moments = learner.shards.collect(learner.state()[0], spread=True)
+                name = f"{role}_optimizer{f'.{world.rank}' if world.rank else ''}.safetensors"
+                world.each(partial(_write_tensors, moments, draft / name))
+            return cls(path, state, world.on_main(publish))
 
     @property
     def roles(self) -> list[str]:
@@ -82,7 +97,8 @@ class Checkpoint:
         from safetensors.torch import load_file
 
         for role, learner in roles.items():
-            tensors = load_file(self.path / f"{role}_optimizer.safetensors")
+            parts = fnmatch.filter(self.files, f"{role}_optimizer*.safetensors")  # one for each rank that saved
+            tensors = {name: tensor for part in parts for name, tensor in load_file(self.path / part).items()}
             learner.restore(tensors, _read_json(self.path / f"{role}_optimizer.json"))
 
 
@@ -104,6 +120,13 @@ def newest_whole(folder: Path) -> tuple[Checkpoint | None, dict[Path, Damaged]]:
         faults = "; ".join(map(str, damaged.values()))
         raise InputError(f"no checkpoint is whole: {faults}. Restore one from a copy, or train into a new output_dir.")
     return None, damaged
+
+
+def _write_tensors(tensors: dict[str, Any], file: Path) -> None:
+    from safetensors.torch import save_file
+
+    save_file(tensors, file)
+    flush(file)
 
 
 def _read_manifest(path: Path) -> dict[str, Any]:

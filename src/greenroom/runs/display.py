@@ -16,6 +16,7 @@ from greenroom.runs.logs import Log, Record
 from greenroom.runs.notices import say
 from greenroom.text import printable
 from greenroom.types import Metrics
+from greenroom.world import speaks
 
 _RECENT_STEPS = 20
 _SAMPLES, _SAMPLE_CHARACTERS, _SEARCHED_EPISODES = 3, 300, 1000
@@ -25,6 +26,9 @@ _SAMPLES, _SAMPLE_CHARACTERS, _SEARCHED_EPISODES = 3, 300, 1000
 def progress_shown(done: int, config: Config) -> Iterator[Callable[[Metrics], None]]:
     """Yield a function to call with each step's metrics. Off a terminal, it prints a plain line."""
     steps, pace, console = config.steps, _Pace(config), Console(stderr=True)
+    if not speaks():
+        yield lambda metrics: None
+        return
     if not (console.is_interactive and console.file.isatty()):
         yield lambda metrics: say(f"step {metrics['step']}/{steps}  {_scores(metrics)}  {pace.describe(metrics)}")
         return

@@ -6,12 +6,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from greenroom.text import printable
+from greenroom.world import speaks
+
+_SEEN_BY_ONE_RANK = ("greenroom.rewards", "greenroom.environments", "greenroom.rollout.vllm")
 
 
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         label = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        say(label + self.format(record))
+        if speaks() or (label and record.name.startswith(_SEEN_BY_ONE_RANK)):
+            say(label + self.format(record))
 
 
 @contextmanager

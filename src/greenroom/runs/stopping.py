@@ -8,12 +8,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
+from greenroom.world import Interrupted
+
 # Wrappers such as `timeout` pass one signal on twice: to the child, then to its process group.
 _ECHO_SECONDS = 0.05
-
-
-class Interrupted(BaseException):
-    """Abandons a step that has trained nothing yet. No `except Exception` in a reward can swallow it."""
 
 
 class Signals:

@@ -36,23 +36,23 @@ def decide_head(
     checkpoint: str, tensors: Mapping[str, Stored], width: int, mode: HeadMode, own_name: str | None = None
 ) -> HeadDecision:
     """Choose among `tensors`, those outside the backbone. `own_name` is what the checkpoint's config calls its head."""
-    wanted = f"a value head is {[1, width]}"
+    wanted = f"the shape wanted is {[1, width]}"
     known = _find(tensors, (own_name, *HEAD_NAMES) if own_name else HEAD_NAMES)
     scalar = [key for key, tensor in tensors.items() if is_scalar(tensor)]
     key = next(iter([key for key in known if tensors[key].shape[:1] == (1,)] or scalar or known), None)
     found = f"{checkpoint} has {_describe(tensors[key]) if key else 'no value head'}"
     if mode == "reset":
-        return HeadDecision(f"critic.head is reset: {found}, and {wanted}")
+        return HeadDecision(f"critic.head is reset: {found}; {wanted}")
     _refuse_doubt(checkpoint, [tensors[key] for key in scalar], recognised=set(scalar) <= set(known))
 
     if key and tensors[key].shape == (1, width):
         bias = tensors.get(key.removesuffix("weight") + "bias")
         if bias is None or bias.shape == (1,):
-            return HeadDecision(f"{found}, and {wanted}", tensors[key], bias)
-        found, wanted = f"{checkpoint} has {_describe(bias)}", "a value head's bias is [1]"
+            return HeadDecision(f"{found}; {wanted}", tensors[key], bias)
+        found, wanted = f"{checkpoint} has {_describe(bias)}", "the shape wanted is [1]"
     if mode == "keep":
-        raise InputError(f"critic.head is keep, but {found}, and {wanted}. Set critic.head=auto for a fresh head.")
-    return HeadDecision(f"{found}, and {wanted}")
+        raise InputError(f"critic.head is keep, but {found}; {wanted}. Set critic.head=auto for a fresh head.")
+    return HeadDecision(f"{found}; {wanted}")
 
 
 def is_scalar(tensor: Stored) -> bool:

@@ -1,0 +1,67 @@
+"""The run folder, as every rank uses it: the first rank reads and writes, and all learn how that went."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from greenroom.config import Config
+from greenroom.errors import InputError
+from greenroom.runs.checkpoint import Checkpoint, State
+from greenroom.runs.export import copy_roles
+from greenroom.runs.folder import RunFolder
+from greenroom.runs.logs import Record
+from greenroom.types import Metrics
+from greenroom.world import World
+
+if TYPE_CHECKING:
+    from greenroom.learner.learner import Learner
+
+
+class Store:
+    def __init__(self, path: Path, world: World) -> None:
+        self.path, self._world = path, world
+        world.on_main(self._open)
+
+    def _open(self) -> None:
+        self._folder = RunFolder(self.path)
+
+    def newest_checkpoint(self) -> Checkpoint | None:
+        checkpoint = self._world.on_main(lambda: self._folder.newest_checkpoint())
+        self._require_sharing(checkpoint.path if checkpoint else self.path)
+        return checkpoint
+
+    def record(self, config: Config) -> None:
+        self._world.on_main(lambda: self._folder.record(config))
+        self._require_sharing(self.path / "config.yaml")
+
+    def rewind(self, step: int) -> None:
+        self._world.on_main(lambda: self._folder.rewind(step))
+
+    def log(self, metrics: Metrics, episodes: Sequence[Record]) -> None:
+        def append() -> None:
+            self._folder.episodes.append(episodes)
+            self._folder.metrics.append([metrics])
+
+        self._world.on_main(append)
+
+    def save(self, state: State, roles: dict[str, "Learner"], tokenizer: Any) -> Checkpoint:
+        def flush_logs() -> Path:  # first, since a checkpoint must never be ahead of them
+            self._folder.metrics.flush()
+            self._folder.episodes.flush()
+            return self._folder.checkpoints / f"step_{state.step}"
+
+        return Checkpoint.write(self._world.on_main(flush_logs), state, roles, tokenizer, self._world)
+
+    def prune(self, keep: int, newest: Checkpoint) -> None:
+        self._world.on_main(lambda: self._folder.prune(keep, newest))
+
+    def publish(self, last: Checkpoint) -> None:
+        self._world.on_main(lambda: copy_roles(last, self.path))
+
+    def close(self) -> None:
+        if self._world.main:
+            self._folder.close()
+
+    def _require_sharing(self, path: Path) -> None:
+        if self._world.any(not path.exists()):
+            raise InputError(f"not every rank can see {path}. Put output_dir on a file system that they all share.")
