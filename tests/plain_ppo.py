@@ -1,5 +1,6 @@
 """PPO and T-PPO as a textbook would have them: padded batches, stock models, sums written out. Shares no code."""
 
+import copy
 import math
 from dataclasses import dataclass
 
@@ -30,6 +31,7 @@ class PlainPPO:
         }
         self.gradients = {"actor": [], "critic": []}
         self.penalties = {}
+        self.stale = copy.deepcopy(self.actor)  # as it was when the step before began
 
     def outputs(self, model, responses):
         """For each response, the outputs before each action and after the last."""
@@ -52,6 +54,8 @@ class PlainPPO:
         with torch.no_grad():
             self.old = {each.id: logp for each, logp, _ in self.policy(self.actor, responses)}
             self.frozen = {each.id: logp for each, logp, _ in self.policy(self.reference, responses)}
+            sampler, self.stale = self.stale if config.rollout.lag else self.actor, copy.deepcopy(self.actor)
+            self.sampled = {each.id: logp for each, logp, _ in self.policy(sampler, responses)}
             self.old_values = self.values(responses)
         self.advantages, self.targets = {}, {}
         for each in responses:
@@ -69,7 +73,7 @@ class PlainPPO:
     def estimate(self, each):
         settings, actor, count = self.config.advantage, self.config.actor, len(each.actions)
         coefficient = actor.kl_coef if actor.kl_mode == "reward" else 0
-        distance = (self.old[each.id] - self.frozen[each.id])[-each.new :]
+        distance = (self.sampled[each.id] - self.frozen[each.id])[-each.new :]
         self.penalties[each.id] = self.penalties.get(each.id, []) + (-coefficient * distance).tolist()
         rewards, values, length = list(self.penalties[each.id]), self.old_values[each.id].tolist(), count
         if each.reward is None:
@@ -108,7 +112,8 @@ class PlainPPO:
             if settings.kl_mode == "loss":
                 difference = (self.frozen[each.id] - logp)[trained]
                 loss = loss + settings.kl_coef * (difference.exp() - difference - 1)
-            losses.append(loss - settings.entropy_coef * entropy[trained])
+            weight = (self.old[each.id] - self.sampled[each.id])[trained].exp().clamp(max=2)
+            losses.append(weight * (loss - settings.entropy_coef * entropy[trained]))
             if each.reward is not None and each.reward > 0:
                 imitation.append(-logp)
         return torch.cat(losses).mean() + (settings.positive_lm_coef * torch.cat(imitation).mean() if imitation else 0)

@@ -20,12 +20,17 @@ def ended(reports):
     return {episode.id: episode for report in reports for episode in report.ended}
 
 
-def responses_of(loop, report, step):
-    paused = [(each["id"], each["tokens"], each["steps"], None) for each in loop.pool.state()["paused"]]
-    finished = [(each.id, each.tokens, each.steps, spelling(each.response)) for each in report.ended]
+def responses_of(step, loop):
+    """Take a step, and return what it trained on."""
+    windows, advance = [], loop.pool.advance
+    loop.pool.advance = lambda step: windows.append(advance(step)) or windows[0]
+    loop.step(step)
+    del loop.pool.advance
+    episodes = [segment.episode for segment in windows[0].segments]
+    rewards = [spelling(each.response) if each.finished else None for each in episodes]
     return [
-        Response(id, tokens[: -len(steps)], tokens[-len(steps) :], steps.count(step), reward)
-        for id, tokens, steps, reward in paused + finished
+        Response(each.id, list(each.task.ids), each.action_ids, each.steps.count(step), reward)
+        for each, reward in zip(episodes, rewards, strict=True)
     ]
 
 
@@ -52,6 +57,8 @@ CASES = {
         "advantage.whiten": False,
         "advantage.clamp": 0.5,
     },
+    "lag": {"rollout.lag": 1, "rollout.window": 3, "actor.kl_coef": 0.3, "actor.kl_mode": "reward", "actor.lr": 3e-3},
+    "lag, one update a step": {"rollout.lag": 1, "actor.epochs": 1, "actor.minibatches": 1, "actor.lr": 3e-3},
     "own clocks, small micro-batches": {
         "rollout.window": 3,
         "critic.warmup_steps": 1,
@@ -70,9 +77,9 @@ def test_every_gradient_equals_plain_ppos(llama, critic, settings):
     plain = PlainPPO(loop.config)
     seen = {name: watch_gradients(role) for name, role in loop.roles.items()}
     for step in range(1, 5):
-        plain.step(step, responses_of(loop, loop.step(step), step))
+        plain.step(step, responses_of(step, loop))
     for role, expected in plain.gradients.items():
-        assert len(seen[role]) == len(expected) >= 8
+        assert len(seen[role]) == len(expected) >= 4
         assert max(relative_error(flat(ours), theirs) for ours, theirs in zip(seen[role], expected, strict=True)) < 2e-4
 
 

@@ -1,0 +1,69 @@
+"""The least time that each phase could take here: its matrix work or its memory traffic, whichever takes longer."""
+
+import timeit
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from transformers import AutoConfig
+
+from greenroom.models.kernels import frozen_linear
+from greenroom.models.packing import Query, pack
+
+Episode = tuple[list[int], int]  # its tokens, and how many of them were sampled
+
+_KERNELS = ("torch", "onednn", "compiled")
+_OPTIMIZER_BYTES = 7 * 4  # a weight and two moments are read and written, and a gradient is read
+
+
+@dataclass(frozen=True)
+class Machine:
+    flops: float
+    bandwidth: float
+    number_bytes: int
+
+    @classmethod
+    def measure(cls, dtype: torch.dtype) -> "Machine":
+        """The best that any kernel reaches, at any of several shapes."""
+        rates, reads = [], []
+        far_beyond_cache = torch.randn(2**17, 1024)
+        for kernel in _KERNELS:
+            for rows, depth, width in [(1024, 576, 1536), (1024, 1536, 576), (512, 576, 576)]:
+                layer = frozen_linear(torch.randn(width, depth), None, dtype, kernel)
+                rates.append(
+                    2 * rows * depth * width / _fastest(partial(layer, torch.randn(rows, depth).to(dtype)), 30)
+                )
+            layer = frozen_linear(far_beyond_cache, None, torch.float32, kernel)
+            reads.append(_fastest(partial(layer, torch.randn(1, 1024)), 5))
+        return cls(max(rates), far_beyond_cache.nbytes / min(*reads, _fastest(far_beyond_cache.sum, 5)), dtype.itemsize)
+
+
+def floors(model: str, steps: Sequence[Sequence[Episode]], machine: Machine) -> dict[str, float]:
+    """Seconds by phase, over all steps, for a Llama. Shared prefixes count once, and no pass is made twice."""
+    config = AutoConfig.from_pretrained(model)
+    layers, hidden = config.num_hidden_layers, config.hidden_size
+    queries, keys = (heads * config.head_dim for heads in (config.num_attention_heads, config.num_key_value_heads))
+    body, head = layers * hidden * (2 * queries + 2 * keys + 3 * config.intermediate_size), config.vocab_size * hidden
+    seconds = dict.fromkeys(["rollout", "reference", "critic", "actor"], 0.0)
+    for episodes in steps:
+        [row] = pack([Query(tokens, [len(tokens) - 2]) for tokens, _ in episodes], budget=2**62)
+        body_pass = 2 * body * len(row) + 4 * layers * queries * (sum(row.positions) + len(row))
+        policy_pass = body_pass + 2 * head * sum(actions for _, actions in episodes)
+        weights = (body + head) * machine.number_bytes
+        cached = sum(sum(range(len(tokens) - actions + 1, len(tokens))) for tokens, actions in episodes)
+        decoding = max(actions for _, actions in episodes) * weights + cached * 2 * layers * keys * machine.number_bytes
+        training = 3 * weights + _OPTIMIZER_BYTES * (body + head)
+        needs = [
+            (policy_pass, decoding),
+            (policy_pass, weights),
+            (3 * body_pass, training),
+            (3 * policy_pass, training),
+        ]
+        for phase, (work, traffic) in zip(seconds, needs, strict=True):
+            seconds[phase] += max(work / machine.flops, traffic / machine.bandwidth)
+    return seconds
+
+
+def _fastest(work: Callable[[], object], tries: int) -> float:
+    return min(timeit.repeat(work, number=1, repeat=tries))
