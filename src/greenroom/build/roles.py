@@ -40,6 +40,7 @@ def build_roles(plan: Plan, stage: Stage, world: World) -> tuple[Actor, Critic |
                 choose_path(role.name, role.network)
     if reference is not None:
         reference.network.use_tuned_path(actor.network.tuned)
+        reference.network.compute = actor.network.compute  # less whatever failed the actor's check
     return actor, critic, reference
 
 

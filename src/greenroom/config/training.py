@@ -35,8 +35,8 @@ class RolloutConfig(Section):
     """Strings that end a response, and stay in it. The model's stop ids always count."""
     train_capped: bool = True
     """Whether a response that reached its length limit is trained on in the step in which it ends."""
-    engine: Literal["embedded"] = "embedded"
-    """What samples the responses."""
+    engine: Literal["embedded", "vllm"] = "embedded"
+    """What samples the responses: this process, or the servers in `vllm.servers`."""
     lag: Annotated[Count, Field(le=1)] = 0
     """1 samples the next window while this one trains, from weights that are one step older."""
 
@@ -140,10 +140,10 @@ class ComputeConfig(Section):
 
     forward: Literal["auto", "stock"] = "auto"
     """`auto` packs rows and uses Greenroom's cache where a start-up check finds them equal to the stock forward."""
-    kernels: Literal["auto", "onednn", "torch"] = "auto"
-    """What multiplies matrices in training. `auto` is oneDNN on AMD CPUs with AVX-512."""
-    decode_kernels: Literal["auto", "compiled", "onednn", "torch"] = "auto"
-    """The same for sampling. On a CPU, `auto` is Greenroom's own for fp32 on Linux with gcc, else oneDNN on x86."""
+    kernels: Literal["auto", "onednn", "flash", "torch"] = "auto"
+    """Training's kernels. `auto` is oneDNN on AMD CPUs with AVX-512, and FlashAttention on CUDA in half precision."""
+    decode_kernels: Literal["auto", "compiled", "onednn", "graphs", "torch"] = "auto"
+    """Sampling's. `auto` is graphs on CUDA, Greenroom's own for fp32 on Linux with gcc, else oneDNN on x86."""
     micro_batch_tokens: PositiveCount | Auto = "auto"
     """Tokens in one forward and backward pass. A longer episode goes alone, with activation checkpointing."""
     cache_gib: Positive | Auto = "auto"

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from greenroom.models.attention import Layer, additive, attend
+from greenroom.models.attention import Layer, Layout, additive, attend
 from greenroom.models.packing import Row
-from greenroom.models.tiles import PackedLayout
+from greenroom.models.transfers import upload
 
 
 class Cache:
@@ -34,7 +34,7 @@ class Cache:
     def keep(self, slots: Sequence[int]) -> None:
         """Go on with only these sequences, in this order. Those that stay where they are cost nothing."""
         if moves := [(to, source) for to, source in enumerate(slots) if to != source]:
-            to, source = torch.tensor(moves, device=self.device).T
+            to, source = upload(moves, self.device).T
             used = max(self.lengths[source] for _, source in moves)
             for stores in self._layers.values():
                 for store in stores:
@@ -45,13 +45,13 @@ class Cache:
 class Prefill:
     """A packed row whose keys and values are also copied to each sequence's slot."""
 
-    def __init__(self, cache: Cache, row: Row, first_slot: int) -> None:
-        self._cache, self._packed = cache, PackedLayout(row, cache.device)
+    def __init__(self, cache: Cache, row: Row, packed: Layout) -> None:
+        self._cache, self._packed, first_slot = cache, packed, len(cache.lengths)
         copies = [
             (np.full_like(branch.path, first_slot + branch.index), np.arange(len(branch.path)), branch.path)
             for branch in row.branches
         ]
-        self._slots, self._positions, self._sources = torch.as_tensor(np.hstack(copies), device=cache.device)
+        self._slots, self._positions, self._sources = upload(np.hstack(copies), cache.device)
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         for store, states in zip(self._cache.stores(layer, key, value), (key, value), strict=True):
@@ -60,13 +60,11 @@ class Prefill:
 
 
 class DecodeStep:
-    """One more token for every live sequence."""
+    """One more token in each of the first slots, at `positions`, which lie from `shortest` to `longest`."""
 
-    def __init__(self, cache: Cache) -> None:
-        self._cache = cache
-        self.positions = torch.tensor(cache.lengths, device=cache.device)
-        self._slots = torch.arange(len(cache.lengths), device=cache.device)
-        self._shortest, self._longest = int(cache.lengths.min()), int(cache.lengths.max())
+    def __init__(self, cache: Cache, positions: Tensor, shortest: int, longest: int) -> None:
+        self._cache, self.positions, self._shortest, self._longest = cache, positions, shortest, longest
+        self._slots = torch.arange(len(positions), device=cache.device)
         self._views: dict[int | None, tuple[slice, Tensor]] = {}
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

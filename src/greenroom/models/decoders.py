@@ -4,29 +4,39 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, Protocol, TypeGuard
 
 import numpy as np
 import torch
 from torch import Tensor
 from transformers import Cache as StockCache
 
-from greenroom.models import attention, kernels
+from greenroom.models import attention, graphs, kernels
 from greenroom.models.cache import Cache, DecodeStep, Prefill
 from greenroom.models.frozen import frozen_forwards
-from greenroom.models.networks import PolicyNetwork
+from greenroom.models.networks import Network, PolicyNetwork
 from greenroom.models.packing import Query, pack
+
+Tokens = Sequence[int] | Tensor
+
+_FEWEST_ROWS, _SHORTEST_SPAN = 8, 256  # a GPU gains nothing from less
 
 
 class Decoder(Protocol):
     def admit(self, sequences: Sequence[Sequence[int]]) -> Tensor:
         """Put these after the live sequences, and return their logits."""
 
-    def extend(self, tokens: Sequence[int]) -> Tensor:
+    def extend(self, tokens: Tokens) -> Tensor:
         """Give each live sequence one more token, and return the logits after it."""
 
     def keep(self, slots: Sequence[int]) -> None:
         """Go on with only these sequences, in this order."""
+
+
+def decodes(network: Network) -> TypeGuard[PolicyNetwork]:
+    """A sharded policy never does: a whole copy samples for it."""
+    return isinstance(network, PolicyNetwork) and network.shards.world.size == 1
 
 
 @contextmanager
@@ -35,8 +45,9 @@ def decoding(policy: PolicyNetwork, slots: int, capacity: int) -> Iterator[Decod
     if not policy.tuned:
         yield StockDecoder(policy)
         return
+    kind = BucketedDecoder if policy.compute.graphs or policy.compute.device.type == "cuda" else TunedDecoder
     with kernels.replaced_forwards(frozen_forwards(policy.backbone, policy.compute)):
-        yield TunedDecoder(policy, slots, capacity)
+        yield kind(policy, slots, capacity)
 
 
 class TunedDecoder:
@@ -49,23 +60,58 @@ class TunedDecoder:
         order, features = [], []
         for row in pack([Query(each, [len(each) - 1]) for each in sequences], self._policy.compute.row_tokens):
             order += [branch.index for branch in row.branches]
-            features.append(self._policy.features(row, Prefill(self.cache, row, len(self.cache.lengths))))
+            features.append(self._policy.features(row, Prefill(self.cache, row, self._policy.compute.layout(row))))
         self.cache.lengths = np.append(self.cache.lengths, [len(each) for each in sequences])
         return self._head(torch.cat(features)[np.argsort(order)])
 
     @torch.inference_mode()
-    def extend(self, tokens: Sequence[int]) -> Tensor:
-        compute, step = self._policy.compute, DecodeStep(self.cache)
-        with compute.autocast():
-            hidden = attention.hidden_states(
-                self._policy.backbone, compute.ids(tokens)[:, None], step.positions[:, None], step
-            )
-        self.cache.lengths += 1
-        return self._head(hidden[:, 0])
+    def extend(self, tokens: Tokens) -> Tensor:
+        ids = self._policy.compute.ids
+        features = self._step(ids(tokens), ids(self.cache.lengths))
+        self.cache.lengths = self.cache.lengths + 1
+        return self._head(features)
 
     @torch.inference_mode()
     def keep(self, slots: Sequence[int]) -> None:
         self.cache.keep(slots)
+
+    def _step(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        return self._forward(tokens, positions, int(self.cache.lengths.min()), int(self.cache.lengths.max()))
+
+    def _forward(self, tokens: Tensor, positions: Tensor, shortest: int, longest: int) -> Tensor:
+        step = DecodeStep(self.cache, positions, shortest, longest)
+        with self._policy.compute.autocast():
+            return attention.hidden_states(self._policy.backbone, tokens[:, None], positions[:, None], step)[:, 0]
+
+
+class BucketedDecoder(TunedDecoder):
+    """Rounds each step up to one of a few shapes, and feeds it from fixed buffers, so that it can be a CUDA graph.
+
+    A graph holds the addresses of this decoder's weights and cache, so it is recorded anew for each decoder.
+    """
+
+    def __init__(self, policy: PolicyNetwork, slots: int, capacity: int) -> None:
+        super().__init__(policy, slots, capacity)
+        self._capacity = capacity
+        self._inputs = torch.zeros(2, slots, dtype=torch.long, device=policy.compute.device)
+        self._graphs: dict[tuple[int, int], graphs.Step] = {}
+
+    def _step(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        compute, live = self._policy.compute, len(tokens)
+        self._inputs.zero_()  # spare rows idle at the start of slots that no live sequence has
+        self._inputs[0, :live], self._inputs[1, :live] = tokens, positions
+        rows = min(bucket(live, _FEWEST_ROWS), self._inputs.shape[1])
+        span = min(bucket(int(self.cache.lengths.max()) + 1, _SHORTEST_SPAN), self._capacity)
+        step = partial(self._forward, self._inputs[0, :rows], self._inputs[1, :rows], 0, span - 1)
+        if compute.graphs and (rows, span) not in self._graphs:
+            self._graphs[rows, span] = graphs.capture(step, compute.device)
+        return self._graphs.get((rows, span), step)()[:live]
+
+
+def bucket(size: int, least: int) -> int:
+    """`size`, rounded up to `least` times one of 1, 2, 3, 4, 6, 8, 12, 16 and so on."""
+    grain = max(least, 2 ** (size.bit_length() - 2))
+    return -(-size // grain) * grain
 
 
 @dataclass(eq=False)
@@ -93,7 +139,7 @@ class StockDecoder:
         self._live += admitted
         return self._logits(admitted)
 
-    def extend(self, tokens: Sequence[int]) -> Tensor:
+    def extend(self, tokens: Tokens) -> Tensor:
         for batch in dict.fromkeys(batch for batch, _ in self._live):
             batch.tokens = torch.cat([batch.tokens, batch.tokens[:, -1:]], dim=1)  # rows that have ended just idle
         for (batch, row), token in zip(self._live, tokens, strict=True):

@@ -21,6 +21,8 @@ from greenroom.models.lora import Adapter
 from greenroom.models.packing import Row
 from greenroom.models.shards import Shards
 from greenroom.models.tiles import PackedLayout
+from greenroom.models.transfers import upload
+from greenroom.models.varlen import VarlenLayout
 from greenroom.world import World
 
 _HEAD_LOGITS = 2**24
@@ -39,12 +41,24 @@ class Compute:
     onednn: bool
     row_tokens: int
     decode_kernel: str = "torch"
+    varlen: bool = False
+    graphs: bool = False
+
+    @classmethod
+    def using(cls, kernels: str, decoding: str, device: torch.device, dtype: torch.dtype, row_tokens: int) -> "Compute":
+        """From the settled values of `compute.kernels` and `compute.decode_kernels`."""
+        graphs = decoding == "graphs"
+        linear = "torch" if graphs else decoding
+        return cls(device, dtype, kernels == "onednn", row_tokens, linear, varlen=kernels == "flash", graphs=graphs)
 
     def autocast(self) -> AbstractContextManager[object]:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
     def ids(self, numbers: object) -> Tensor:
-        return torch.as_tensor(numbers, dtype=torch.long, device=self.device)
+        return upload(numbers, self.device)
+
+    def layout(self, row: Row) -> attention.Layout:
+        return VarlenLayout(row, self.device, self.dtype) if self.varlen else PackedLayout(row, self.device)
 
 
 class Network:
@@ -57,6 +71,8 @@ class Network:
         capped = getattr(backbone.config.get_text_config(), "attn_logit_softcapping", None) is not None
         self._stock_attention = "eager" if capped else backbone.config._attn_implementation
         self._layers = [each for each in backbone.modules() if isinstance(each, GradientCheckpointingLayer)]
+        # Nothing is ever padded here, and GPT-2's search for padding would wait for the device at every token.
+        vars(backbone)["warn_if_padding_and_no_attention_mask"] = lambda *_: None
         self.use_tuned_path(False)
         if compute.onednn:
             for layer in kernels.linear_layers(backbone):
@@ -89,7 +105,7 @@ class Network:
             if not self.tuned:
                 tokens = ids(row.tokens)
                 return torch.cat([self._stock(tokens[None, each.path])[0, each.wanted] for each in row.branches])
-            layout = layout or PackedLayout(row, self.compute.device)
+            layout = layout or self.compute.layout(row)
             hidden = attention.hidden_states(self.backbone, ids([row.tokens]), ids([row.positions]), layout)
             return hidden[0].index_select(0, ids(row.wanted))
 

@@ -10,7 +10,8 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from greenroom.models.attention import Layer
-from greenroom.models.decoders import decoding
+from greenroom.models.cuda_probe import LayerCall, confirm_cuda_paths
+from greenroom.models.decoders import decodes, decoding
 from greenroom.models.networks import Network, PolicyNetwork
 from greenroom.models.packing import Query, Row, pack
 from greenroom.models.tiles import PackedLayout
@@ -22,9 +23,12 @@ _RECURRENT_KEYS = ("conv_kernel", "mamba_d_conv", "state_size", "lru_width")
 
 
 def choose_path(name: str, network: Network) -> None:
-    reason = unprobeable(network.backbone.config) or _disagreement(network)
+    calls: list[LayerCall] = []
+    reason = unprobeable(network.backbone.config) or _disagreement(network, calls)
     network.use_tuned_path(reason is None)
-    if reason is not None:
+    if reason is None:
+        confirm_cuda_paths(name, network, calls)
+    else:
         log.warning("The %s runs on transformers' stock forward pass, which is slower: %s.", name, reason)
 
 
@@ -43,40 +47,43 @@ def unprobeable(config: PreTrainedConfig) -> str | None:
 
 
 class _Witness(PackedLayout):
-    """Notes whether any layer asks for a sliding window: some families apply theirs only through a mask."""
+    """Notes what each layer asks for."""
 
-    slides = False
+    def __init__(self, row: Row, device: torch.device, calls: list[LayerCall]) -> None:
+        super().__init__(row, device)
+        self._calls = calls
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        self.slides |= layer.window is not None
+        self._calls.append(LayerCall(layer, tuple((each.shape[1], each.shape[3]) for each in (query, key, value))))
         return super().attend(layer, query, key, value)
 
 
 @torch.no_grad()
-def _disagreement(network: Network) -> str | None:
+def _disagreement(network: Network, calls: list[LayerCall]) -> str | None:
     config = network.backbone.config.get_text_config()
     tokens = np.random.default_rng(0).integers(config.vocab_size, size=13).tolist()
     sequences = [tokens[:7], tokens[:3] + tokens[7:9], tokens[9:]]
     row = next(pack([Query(each, [len(each) - 2, len(each) - 1]) for each in sequences], len(tokens)))
     compute = network.compute
-    network.compute = replace(compute, dtype=torch.float32)  # half precision's rounding would hide a real difference
+    # Half precision's rounding would hide a real difference.
+    network.compute = replace(compute, dtype=torch.float32, varlen=False, graphs=False)
     try:
         network.use_tuned_path(False)
         expected = _outputs(network, network.features(row))
         network.use_tuned_path(True)
-        witness = _Witness(row, compute.device)
+        witness = _Witness(row, compute.device, calls)
         try:
             if not _close(_outputs(network, network.features(row, witness)), expected):
                 return "packed rows give other results"
-            decodes = isinstance(network, PolicyNetwork) and network.shards.world.size == 1  # a sharded one never does
-            if decodes and not _close(_decode(network, row), expected):
+            if decodes(network) and not _close(_decode(network, row), expected):
                 return "cached decoding gives other results"
         except Exception as error:  # a family that we have never met can fail in any way
             return f"the tuned path raised {error!r}"
     finally:
         network.compute = compute
         network.shards.abandon_pass()
-    return "it applies its sliding window through a mask" if _slides(config) and not witness.slides else None
+    asked = any(call.layer.window is not None for call in calls)
+    return "it applies its sliding window through a mask" if _slides(config) and not asked else None
 
 
 def _outputs(network: Network, features: Tensor) -> Tensor:

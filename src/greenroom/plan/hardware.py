@@ -38,17 +38,25 @@ def choose_dtype(setting: str, device: torch.device) -> str:
     return "bf16" if features.get("avx512_bf16") or features.get("amx_bf16") else "fp32"
 
 
-def choose_kernels(setting: str, device: torch.device) -> str:
+def choose_kernels(setting: str, device: torch.device, dtype: str) -> str:
     """Where MKL uses all of the CPU's vector width, it is the faster on large products."""
-    if setting == "auto":
+    if device.type == "cuda":
+        return "flash" if setting != "torch" and dtype != "fp32" and _has_flash_attention(device) else "torch"
+    if setting in ("auto", "flash"):
         features = torch.cpu.get_capabilities()
         setting = "onednn" if features.get("avx512_f") and features.get("sse4a") else "torch"  # only AMD has SSE4a
-    return setting if device.type == "cpu" and has_onednn() else "torch"
+    return setting if has_onednn() else "torch"
+
+
+def _has_flash_attention(device: torch.device) -> bool:
+    return torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def choose_decode_kernels(setting: str, device: torch.device, dtype: str) -> str:
-    if setting == "torch" or device.type != "cpu":
+    if setting == "torch":
         return "torch"
+    if device.type == "cuda":
+        return "graphs"
     if setting != "onednn" and dtype == "fp32" and has_compiler():
         return "compiled"
     return "onednn" if has_onednn() else "torch"

@@ -129,11 +129,13 @@ def _fit_to_machine(config: Config, footprint: Footprint) -> dict[str, Any]:
     memory = hardware.total_memory(device)
     tokens = footprint.micro_batch_tokens(memory) if asked.micro_batch_tokens == "auto" else asked.micro_batch_tokens
     cache_gib = footprint.cache_gib(memory) if asked.cache_gib == "auto" else asked.cache_gib
-    kernels = hardware.choose_kernels(asked.kernels, device)
+    kernels = hardware.choose_kernels(asked.kernels, device, config.dtype)
     decode_kernels = hardware.choose_decode_kernels(asked.decode_kernels, device, config.dtype)
     offload = config.offload
     if offload == "auto":
         offload = device.type != "cpu" and footprint.peak_bytes(tokens, cache_gib, offload=False) > _SAFE_SHARE * memory
+    if decode_kernels == "graphs" and offload and config.rollout.lag:
+        decode_kernels = "torch"  # a move in the learner's thread halts the device, which would spoil a recording
     needed = footprint.peak_bytes(tokens, cache_gib, offload)
     if needed > memory:
         log.warning(
@@ -152,7 +154,7 @@ def _fit_to_machine(config: Config, footprint: Footprint) -> dict[str, Any]:
     )
     return {
         "config": config.model_copy(update={"offload": offload, "compute": settled}),
-        "compute": Compute(device, hardware.DTYPES[config.dtype], kernels == "onednn", tokens, decode_kernels),
+        "compute": Compute.using(kernels, decode_kernels, device, hardware.DTYPES[config.dtype], tokens),
         "cache_tokens": footprint.cache_tokens(cache_gib),
         "memory_gib": needed / GIB,
         "total_memory_gib": memory / GIB,

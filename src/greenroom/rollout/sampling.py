@@ -1,14 +1,24 @@
 """Sampling whose randomness depends only on (seed, episode, position): not on batching, windows or restarts."""
 
+from typing import TypeVar
+
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from greenroom.models.logprobs import tempered
+from greenroom.models.transfers import upload
+
+Words = TypeVar("Words", np.ndarray, Tensor)  # of 64 bits; signed, since torch has no arithmetic on unsigned ones
+
+
+def _signed(word: int) -> int:
+    return (word + 2**63) % 2**64 - 2**63
+
 
 _BLOCK = 256
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_GOLDEN, _FIRST_FACTOR, _SECOND_FACTOR = map(_signed, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
 
 
 def sample(logits: Tensor, temperature: float, seed: int, keys: list[tuple[int, int]]) -> tuple[Tensor, Tensor]:
@@ -25,24 +35,40 @@ def sample(logits: Tensor, temperature: float, seed: int, keys: list[tuple[int, 
         rows, vocabulary = probs.shape
         width = min(vocabulary, _BLOCK)
         blocks = (pad(probs, (0, -vocabulary % width)) if vocabulary % width else probs).view(rows, -1, width)
-        noise = _exponential_noise(seed, keys, width + blocks.shape[1]).to(probs.device, non_blocking=True)
+        noise = exponential_noise(seed, keys, width + blocks.shape[1], probs.device)
         block = (blocks.sum(-1) / noise[:, width:]).argmax(-1)
         within = blocks[torch.arange(rows, device=probs.device), block]
         tokens = block * width + (within / noise[:, :width]).argmax(-1)
     return tokens, probs.gather(1, tokens[:, None])[:, 0].log()
 
 
-def _exponential_noise(seed: int, keys: list[tuple[int, int]], count: int) -> Tensor:
-    episodes, positions = np.array(keys, dtype=np.uint64).T
-    streams = _mix(_mix(_mix(np.array([seed % 2**64], dtype=np.uint64)) + episodes) + positions)
-    bits = _mix(streams[:, None] + _GOLDEN * np.arange(count, dtype=np.uint64))
-    uniform = ((bits >> np.uint64(12)).astype(np.float64) + 0.5) / 2**52
-    return torch.from_numpy(-np.log(uniform).astype(np.float32))
+def exponential_noise(seed: int, keys: list[tuple[int, int]], count: int, device: torch.device) -> Tensor:
+    """The host finds where each row's stream starts, and the streams are drawn where the logits are."""
+    episodes, positions = np.array(keys, dtype=np.uint64).view(np.int64).T
+    streams = _mix(_mix(_mix(np.array([_signed(seed)])) + episodes) + positions)
+    if device.type != "cpu":
+        return draw_on_device(upload(streams, device), count)
+    return torch.from_numpy(-np.log((_draws(streams, np.arange(count)) + 0.5) / 2**52).astype(np.float32))
 
 
-def _mix(state: np.ndarray) -> np.ndarray:
+def draw_on_device(streams: Tensor, count: int) -> Tensor:
+    draws = _draws(streams, torch.arange(count, device=streams.device))
+    return -((draws.double() + 0.5) / 2**52).log().float()
+
+
+def _draws(streams: Words, counters: Words) -> Words:
+    """52 random bits for each stream and counter."""
+    return _shifted(_mix(streams[:, None] + counters * _GOLDEN), 12)
+
+
+def _mix(state: Words) -> Words:
     """SplitMix64. torch's and numpy's generators can't jump to a different stream for every row at once."""
     state = state + _GOLDEN
-    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return state ^ (state >> np.uint64(31))
+    state = (state ^ _shifted(state, 30)) * _FIRST_FACTOR
+    state = (state ^ _shifted(state, 27)) * _SECOND_FACTOR
+    return state ^ _shifted(state, 31)
+
+
+def _shifted(words: Words, bits: int) -> Words:
+    """To the right, with zeros coming in."""
+    return (words >> bits) & ((1 << (64 - bits)) - 1)

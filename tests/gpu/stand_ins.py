@@ -1,0 +1,75 @@
+"""Plain CPU versions of what only CUDA has, so that the code around it runs everywhere."""
+
+from contextlib import nullcontext
+from itertools import pairwise
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from greenroom.models import graphs
+from greenroom.plan import hardware
+
+
+def install(monkeypatch):
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", varlen_attn)
+    monkeypatch.setattr(graphs, "capture", capture)
+    monkeypatch.setattr(graphs, "waiting_forbidden", nullcontext)
+    monkeypatch.setattr(hardware, "_has_flash_attention", lambda device: True)
+    for name in ("choose_kernels", "choose_decode_kernels"):
+        monkeypatch.setattr(hardware, name, _as_on_cuda(getattr(hardware, name)))
+
+
+def _as_on_cuda(choose):
+    return lambda setting, device, dtype: choose(setting, torch.device("cuda"), dtype)
+
+
+def varlen_attn(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, scale, window_size, enable_gqa, corner="last"):
+    """FlashAttention's meaning: the last query lines up with the last key, and a window includes both of its ends."""
+    assert cu_seq_q.dtype == cu_seq_k.dtype == torch.int32
+    assert (cu_seq_q[-1], cu_seq_k[-1]) == (len(query), len(key))
+    assert enable_gqa or query.shape[1] == key.shape[1]
+    key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for each in (key, value))
+    (left, right), outputs = window_size, []
+    for (q0, q1), (k0, k1) in zip(pairwise(cu_seq_q.tolist()), pairwise(cu_seq_k.tolist()), strict=True):
+        assert 0 < q1 - q0 <= max_q and k1 - k0 <= max_k
+        offset = (k1 - k0) - (q1 - q0) if corner == "last" else 0
+        back = torch.arange(q1 - q0)[:, None] + offset - torch.arange(k1 - k0)
+        seen = ((back <= left) | (left < 0)) & ((-back <= right) | (right < 0))
+        with torch.autocast("cpu", enabled=False):
+            scores = torch.einsum("qhd,khd->hqk", query[q0:q1].float(), key[k0:k1].float()) * scale
+            weights = scores.masked_fill(~seen, -torch.inf).softmax(-1)
+            outputs.append(torch.einsum("hqk,khd->qhd", weights, value[k0:k1].float()))
+    return torch.cat(outputs).to(query.dtype)
+
+
+class _Tape(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if {torch.Tag.data_dependent_output} & set(operator.tags) or operator is torch.ops.aten.item.default:
+            raise RuntimeError(f"{operator} waits for the device")
+        result = operator(*args, **(kwargs or {}))
+        self.calls.append((operator, args, kwargs or {}, result))
+        return result
+
+
+def capture(step, device):
+    """As in a CUDA graph, a replay runs no Python of the step's: only the same operators on the same memory."""
+    step()
+    with _Tape() as tape:
+        output = step()
+
+    def replay():
+        for operator, args, kwargs, recorded in tape.calls:
+            for old, new in zip(_tensors(recorded), _tensors(operator(*args, **kwargs)), strict=True):
+                if old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+        return output
+
+    return replay
+
+
+def _tensors(result):
+    return [each for each in (result if isinstance(result, list | tuple) else [result]) if torch.is_tensor(each)]

@@ -1,0 +1,169 @@
+"""FlashAttention's layout, bucketed decoding and graphs, against transformers' eager forward in fp32 on the CPU."""
+
+import random
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from gpu import stand_ins
+from loops import relative_error
+from models.test_tuned_path import TUNED, assert_same_logprobs_and_gradients, forest, stock
+from tiny import FAMILIES, tiny_model
+
+from greenroom.models import decoders, graphs
+from greenroom.models.decoders import bucket, decoding
+from greenroom.models.networks import Compute, PolicyNetwork
+from greenroom.models.packing import Query, pack
+from greenroom.models.probe import choose_path
+from greenroom.rollout.sampling import sample
+
+FP32, BF16 = torch.float32, torch.bfloat16
+DENSE = [family for family in TUNED if family != "mixtral"]  # whether experts can be recorded depends on the GPU
+only_stand_ins = pytest.mark.parametrize("device", ["cpu"], indirect=True)
+
+
+def network(family, device, dtype=FP32, **paths):
+    compute = Compute(torch.device(device), dtype, onednn=False, row_tokens=512, **paths)
+    policy = PolicyNetwork(tiny_model(family).to(device), compute)
+    choose_path("actor", policy)
+    return policy
+
+
+@pytest.fixture
+def small_buckets(monkeypatch):
+    monkeypatch.setattr(decoders, "_FEWEST_ROWS", 2)
+    monkeypatch.setattr(decoders, "_SHORTEST_SPAN", 8)
+
+
+@only_stand_ins
+@pytest.mark.parametrize("family", ["gpt2", "qwen3", "mistral"])
+@pytest.mark.parametrize("seed", range(3))
+def test_the_varlen_layout_is_exact_given_an_exact_kernel(device, family, seed):
+    policy = network(family, device, varlen=True)
+    assert policy.compute.varlen
+    assert_same_logprobs_and_gradients(policy, stock(family), forest(seed, 12 + 20 * seed))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(FP32, 1e-4), (BF16, 0.08)], ids=["fp32", "bf16"])
+def test_tuned_logprobs_and_gradients_equal_the_stock_models(device, family, dtype, tolerance):
+    policy, model, sequences = network(family, device, dtype, varlen=dtype == BF16), stock(family), forest(0, 40)
+    assert policy.tuned == (family in TUNED)
+    assert policy.compute.varlen == (dtype == BF16 and family != "gemma2")
+    [row] = pack([Query(each, range(len(each) - 1)) for each in sequences], 512)
+    ordered = [torch.tensor(sequences[branch.index]) for branch in row.branches]
+    tokens = torch.cat([each[1:] for each in ordered])
+    found = policy.logprobs(policy.features(row), tokens.to(device), 1.0)[0]
+    logits = torch.cat([model(each[None, :-1]).logits[0] for each in ordered])
+    expected = logits.log_softmax(-1)[range(len(tokens)), tokens]
+    found.sum().backward()
+    expected.sum().backward()
+    assert (found.cpu() - expected).abs().mean() < tolerance / 4
+    ours, theirs = (torch.cat([p.grad.cpu().flatten() for p in each.parameters()]) for each in (policy.module, model))
+    assert relative_error(ours, theirs) < tolerance
+
+
+def coming_and_going(policy):
+    """Each step's sequences and log-probs, as rows are dropped, reordered and admitted across several buckets."""
+    draw, waiting, live, steps = random.Random(0), forest(0, 6), [], []
+    with decoding(policy, slots=7, capacity=22) as decoder:
+        for turn in range(12):
+            logits = [decoder.extend([each[-1] for each in live])] if live else []
+            if turn in (0, 7):
+                admitted, waiting = waiting[: 7 - len(live)], waiting[7 - len(live) :]
+                logits.append(decoder.admit(admitted))
+                live = live + admitted
+            steps.append((live, torch.cat(logits).log_softmax(-1).cpu()))
+            kept = draw.sample(range(len(live)), max(len(live) - 1, 1))
+            decoder.keep(kept)
+            live = [[*live[slot], draw.randrange(2, 50)] for slot in kept]
+    return steps
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_decoding_equals_the_stock_model(device, family, small_buckets):
+    policy, model = network(family, device, graphs=True), stock(family)
+    assert policy.compute.graphs or family not in DENSE
+    for live, found in coming_and_going(policy):
+        expected = torch.stack([model(torch.tensor([each])).logits[0, -1] for each in live]).log_softmax(-1)
+        torch.testing.assert_close(found, expected, atol=5e-5, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gemma2"])
+@torch.no_grad()
+def test_graphs_equal_eager_steps_in_bf16_also_after_the_weights_change(device, family, small_buckets, monkeypatch):
+    policy, results = network(family, device, BF16, graphs=True), []
+    assert policy.compute.graphs
+    for _ in range(2):
+        results.append(torch.cat([logprobs for _, logprobs in coming_and_going(policy)]))
+        with monkeypatch.context() as patch:
+            patch.setattr(graphs, "capture", lambda step, device: step)
+            assert torch.equal(results[-1], torch.cat([logprobs for _, logprobs in coming_and_going(policy)]))
+        for parameter in policy.module.parameters():
+            parameter.data = parameter.data * 1.1  # at another address, as after an offload
+    assert not torch.equal(*results)
+
+
+def test_buckets_are_few_and_waste_under_half():
+    rounded = {size: bucket(size, 8) for size in range(1, 1025)}
+    assert sorted(set(rounded.values())) == [8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024]
+    assert all(size <= each < max(1.5 * size, size + 8) for size, each in rounded.items())
+
+
+def refuse(*_, **__):
+    raise RuntimeError("no kernel image")
+
+
+def frozen_capture(step, device):
+    output = step()
+    return lambda: output
+
+
+FAULTS = {
+    "top-left mask": (
+        "varlen",
+        "torch.nn.attention.varlen.varlen_attn",
+        partial(stand_ins.varlen_attn, corner="first"),
+    ),
+    "no kernel": ("varlen", "torch.nn.attention.varlen.varlen_attn", refuse),
+    "frozen inputs": ("graphs", "greenroom.models.graphs.capture", frozen_capture),
+    "no capture": ("graphs", "greenroom.models.graphs.capture", refuse),
+}
+
+
+@only_stand_ins
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_path_that_fails_its_check_is_dropped_alone_with_a_notice(device, fault, monkeypatch, caplog):
+    path, target, faulty = FAULTS[fault]
+    sound = network("mistral", device, BF16, varlen=True, graphs=True).compute
+    assert sound.varlen and sound.graphs and not caplog.text
+    monkeypatch.setattr(target, faulty)
+    policy = network("mistral", device, BF16, varlen=True, graphs=True)
+    assert policy.tuned and policy.compute == replace(sound, **{path: False})
+    assert {"varlen": "without FlashAttention", "graphs": "without CUDA graphs"}[path] in caplog.text
+
+
+def test_a_model_that_waits_for_the_device_is_not_recorded(device, caplog):
+    policy = network("llama", device, graphs=True)
+    policy.backbone.norm.register_forward_hook(lambda module, inputs, output: output + 0 * output.sum().item())
+    choose_path("actor", policy)
+    assert policy.tuned and not policy.compute.graphs and "without CUDA graphs" in caplog.text
+
+
+@pytest.mark.parametrize("family", DENSE)
+def test_no_pass_reads_from_the_device_or_mixes_in_a_host_tensor(family, monkeypatch):
+    """`meta` tensors refuse both. torch's own `varlen_attn` runs here, as far as its shapes go."""
+    monkeypatch.setattr(graphs, "capture", lambda step, device: step)
+    monkeypatch.setattr(Compute, "autocast", lambda self: torch.autocast("cpu", enabled=False))
+    compute = Compute(torch.device("meta"), FP32, False, 512, varlen=family != "gemma2", graphs=True)
+    policy, sequences = PolicyNetwork(tiny_model(family).to("meta"), compute), forest(0, 12)
+    policy.use_tuned_path(True)
+    [row] = pack([Query(each, [0]) for each in sequences], 512)
+    policy.logprobs(policy.features(row), compute.ids([2] * len(sequences)), 0.7)[0].sum().backward()
+    assert all(parameter.grad.is_meta for parameter in policy.module.parameters())
+    with decoding(policy, len(sequences), 20) as decoder:
+        tokens, _ = sample(decoder.admit(sequences), 1.0, 0, [(each, 0) for each in range(len(sequences))])
+        decoder.keep([3, 1])
+        assert decoder.extend(tokens[compute.ids([3, 1])]).shape == (2, policy.module.config.vocab_size)

@@ -1,0 +1,124 @@
+"""Whole steps with the CUDA paths on. A GPU adds in no fixed order, so its runs are compared within a tolerance."""
+
+import pytest
+import torch
+from loops import flat, loop_for, plan_for, relative_error, run, same, watch_gradients, weights
+from runs.toy import lines, run_toy
+from safetensors.torch import load_file
+from tiny import save_tiny
+
+only_cuda = pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+OFFLOADED = {"offload": True, "actor.kl_coef": 0.1}
+
+
+def on_host(tensors):
+    return {name: tensor.cpu() for name, tensor in tensors.items()}
+
+
+def tokens(reports):
+    return [sorted(episode.tokens for episode in report.ended) for report in reports]
+
+
+@pytest.mark.parametrize(
+    ("settings", "chosen"),
+    [
+        ({"dtype": "bf16"}, ("flash", "graphs")),
+        ({"dtype": "fp32"}, ("torch", "graphs")),
+        ({"dtype": "bf16", "compute.kernels": "torch", "compute.decode_kernels": "torch"}, ("torch", "torch")),
+        ({"dtype": "bf16", "offload": True, "rollout.lag": 1}, ("flash", "torch")),
+    ],
+)
+def test_the_choices_are_recorded_in_the_config(device, llama, settings, chosen):
+    plan = plan_for(llama, {"device": device, **settings})
+    assert (plan.config.compute.kernels, plan.config.compute.decode_kernels) == chosen
+    assert (plan.compute.varlen, plan.compute.graphs) == (chosen[0] == "flash", chosen[1] == "graphs")
+
+
+def test_a_gpu_runs_config_gets_the_cpus_own_kernels_on_a_cpu(llama):
+    moved = plan_for(llama, {"compute.kernels": "flash", "compute.decode_kernels": "graphs"})
+    assert moved.compute == plan_for(llama).compute
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"dtype": "fp16"}, {"actor.lora": {"rank": 2}, **OFFLOADED}], ids=["bf16", "fp16", "lora"]
+)
+def test_the_sampler_and_the_learner_agree_in_half_precision(device, llama, settings):
+    loop = loop_for(llama, {"device": device, "dtype": "bf16", **settings})
+    assert loop.actor.network.compute.varlen and loop.actor.network.compute.graphs
+    assert all(report.metrics["actor/logprob_gap"] < 0.03 for report in run(loop, 3))
+
+
+@pytest.mark.parametrize("settings", [{}, {"rollout.lag": 1}], ids=["lag 0", "lag 1"])
+def test_training_equals_the_stock_paths_on_the_cpu(device, llama, settings):
+    ours = loop_for(llama, {"device": device, **settings})
+    plain = loop_for(llama, {"compute.forward": "stock", **settings})
+    found, expected = watch_gradients(ours.actor), watch_gradients(plain.actor)
+    assert tokens(run(ours, 3)) == tokens(run(plain, 3))
+    assert len(found) == 3
+    assert all(relative_error(flat(a).cpu(), flat(b)) < 1e-2 for a, b in zip(found, expected, strict=True))
+
+
+@pytest.mark.parametrize("lag", [0, 1])
+def test_offload_changes_no_weight(device, llama, lag):
+    moving = loop_for(llama, {"device": device, "rollout.lag": lag, **OFFLOADED})
+    staying = loop_for(llama, {"device": device, "rollout.lag": lag, **OFFLOADED, "offload": False})
+    start = flat(on_host(weights(staying.actor)))
+    assert tokens(run(moving, 3)) == tokens(run(staying, 3))
+    assert relative_error(*(flat(on_host(weights(each.actor))) - start for each in (moving, staying))) < 1e-2
+    before = dict(enumerate(tensor.cpu().clone() for tensor in moving.actor.tensors()))
+    for role in (moving.critic, moving.reference, moving.actor):
+        role.take_stage()
+    assert same(before, on_host(dict(enumerate(moving.actor.tensors()))))
+
+
+@only_cuda
+def test_only_the_working_role_is_resident(device, llama):
+    loop, seen = loop_for(llama, {"device": device, **OFFLOADED}), []
+    roles = loop.reference, loop.critic, loop.actor
+
+    def note(working):
+        seen.append(working)
+        for role in roles:
+            assert {tensor.device.type for tensor in role.tensors()} == {device if role is working else "cpu"}
+
+    for role in roles:
+        role.network.backbone.register_forward_pre_hook(lambda *_, role=role: note(role))
+    run(loop, 3)
+    assert set(seen) == set(roles)
+    assert all(tensor.is_pinned() for tensor in loop.critic.tensors())
+
+
+@only_cuda
+@pytest.mark.parametrize("offload", [False, True])
+def test_reserved_memory_is_flat_over_20_steps(device, offload, tmp_path):
+    model = save_tiny(tmp_path, hidden_size=512, intermediate_size=2048)  # far above the allocator's 2 MiB blocks
+    loop = loop_for(model, {"device": device, "dtype": "bf16", "steps": 20, "actor.lr": 1e-5, "offload": offload})
+    torch.cuda.empty_cache()  # or a leak could hide in what earlier tests left
+    reserved = [report.metrics["memory/reserved_gib"] for report in run(loop)]
+    assert max(reserved[10:]) <= 1.02 * max(reserved[:10])
+
+
+def test_running_out_of_memory_is_retried_with_the_same_gradient(device, llama, caplog):
+    settings = {"device": device, "compute.micro_batch_tokens": 256}
+    tight, roomy = loop_for(llama, settings), loop_for(llama, settings)
+
+    def exhaust(module, inputs):
+        if torch.is_grad_enabled() and inputs[0].shape[1] > 32:
+            torch.empty(2**50, dtype=torch.uint8, device=device)
+
+    tight.actor.network.backbone.norm.register_forward_pre_hook(exhaust)
+    found, expected = watch_gradients(tight.actor), watch_gradients(roomy.actor)
+    assert tokens(run(tight, 1)) == tokens(run(roomy, 1))
+    assert "ran out of memory" in caplog.text
+    assert relative_error(flat(found[0]), flat(expected[0])) < 1e-4
+
+
+@pytest.mark.parametrize("offload", ["false", "true"])
+def test_a_resumed_run_equals_an_unbroken_one(device, llama, offload, tmp_path):
+    settings = f"device={device}", f"offload={offload}"
+    run_toy(llama, tmp_path / "resumed", *settings, until=3)
+    folders = [run_toy(llama, tmp_path / name, *settings) for name in ("resumed", "unbroken")]
+    resumed, unbroken = ([each["token_ids"] for each in lines(folder / "episodes.jsonl")] for folder in folders)
+    assert resumed == unbroken
+    start = flat(load_file(f"{llama}/model.safetensors"))
+    assert relative_error(*(flat(load_file(each / "actor" / "model.safetensors")) - start for each in folders)) < 1e-2
