@@ -12,11 +12,13 @@ from greenroom.errors import InputError, RunError
 from greenroom.runs import settings
 from greenroom.runs.checkpoint import Checkpoint, State
 from greenroom.runs.display import progress_shown
-from greenroom.runs.logs import Record, episode_record
+from greenroom.runs.logs import episode_record
+from greenroom.runs.monitor import Monitor
 from greenroom.runs.notices import notices_shown
 from greenroom.runs.stopping import Deadline, Signals
 from greenroom.runs.store import Store
-from greenroom.types import Metrics
+from greenroom.runs.trackers import require_installed
+from greenroom.types import Episode, Metrics
 from greenroom.world import Interrupted, join
 
 log = logging.getLogger(__name__)
@@ -41,9 +43,10 @@ class Trainer:
         if isinstance(config, Mapping) and _has_callable(config.get("reward")):
             config, reward = {**config, "reward": None}, config["reward"] if reward is None else reward
         config = load_config(config)
+        require_installed(config)
         self._world = join()
         self._deadline = Deadline(config.checkpoint.time_limit)
-        self._signals = Signals()
+        self._signals = Signals(alone=self._world.size == 1)
         self._state: State | None = None  # at the last step boundary
         self._checkpoint: Checkpoint | None = None  # the newest
         self._open = True
@@ -103,7 +106,7 @@ class Trainer:
             settings.refuse_other_data(plan.config, plan.prompts.fingerprint, checkpoint)
             if self.steps_done >= config.steps:
                 log.info("The run is already finished, at step %d. A larger `steps` extends it.", self.steps_done)
-                self._store.rewind(self.steps_done)
+                self._open_logs()
                 self._finish(checkpoint)  # in case it was killed just after its last save
                 return
         for line in plan.summary():
@@ -119,7 +122,12 @@ class Trainer:
             checkpoint.restore_optimizers(self._loop.roles)
             self._loop.pool.restore(checkpoint.state.pool)
         self._store.record(plan.config)
+        self._open_logs()
+
+    def _open_logs(self) -> None:
         self._store.rewind(self.steps_done)
+        self._monitor = Monitor(self._store.path, self._world, self.config, self._plan.tokenizer, self.steps_done)
+        self._resources.callback(self._monitor.close)
 
     def _run(self) -> Metrics:
         if self._open:
@@ -155,7 +163,6 @@ class Trainer:
             if self._signals.failed_while_interruptible:  # no weight has changed since the boundary before
                 self._rescue()
             raise
-        episodes = [episode_record(episode, step, config.log.tokens) for episode in report.ended]
         state = State(
             step=step,
             config=config.model_dump(mode="json"),
@@ -170,14 +177,15 @@ class Trainer:
             try:
                 state = self._evaluated(state)
             except Exception:
-                self._accept(state, episodes)  # the step's training is whole, so it is kept without a score
+                self._accept(state, report.ended)  # the step's training is whole, so it is kept without a score
                 self._rescue()
                 raise
-        self._accept(state, episodes)
+        self._accept(state, report.ended)
         return state
 
-    def _accept(self, state: State, episodes: list[Record]) -> None:
-        self._store.log(state.metrics, episodes)
+    def _accept(self, state: State, ended: list[Episode]) -> None:
+        self._store.log(state.metrics, [episode_record(one, state.step, self.config.log.tokens) for one in ended])
+        self._monitor.observe(state.metrics, ended)
         self._state = state
 
     def _evaluated(self, state: State) -> State:
@@ -210,6 +218,7 @@ class Trainer:
         if self._state is None or (self._checkpoint and self._checkpoint.state is self._state):
             return
         with self._deadline.timing("save"):
+            self._monitor.flush()
             self._checkpoint = self._store.save(self._state, self._loop.roles, self._plan.tokenizer)
 
     def _prune(self) -> None:

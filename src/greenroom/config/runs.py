@@ -1,7 +1,7 @@
 """The `checkpoint` and `log` blocks."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -33,7 +33,10 @@ class CheckpointConfig(Section):
 
 
 class LogConfig(Section):
-    trackers: list[str] = Field(default_factory=list, max_length=0)
-    """Reserved: must be empty."""
+    trackers: Annotated[
+        list[Literal["tensorboard", "wandb", "mlflow"]],
+        BeforeValidator(lambda names: [names] if isinstance(names, str) else names),
+    ] = Field(default_factory=list)
+    """Where metrics also go. Each needs the extra of its name, as in `pip install 'greenroom[wandb]'`."""
     tokens: bool = False
     """Whether `episodes.jsonl` has ids, log-probs, values and advantages for every token."""

@@ -45,6 +45,18 @@ class Log:
     def __reversed__(self) -> Iterator[Record]:
         return (record for record, _ in self._backwards())
 
+    def spread(self, count: int) -> list[Record]:
+        """Up to `count` records from first to last, evenly spaced in the file, without reading the rest of it."""
+        size, found = self.path.stat().st_size, []
+        with self.path.open("rb") as stream:
+            for place in range(count - 1):
+                if (offset := size * place // (count - 1)) > stream.tell():
+                    stream.seek(offset - 1)
+                    stream.readline()  # up to the start of a line
+                found.append(_parse(stream.readline()))
+        last = next(reversed(self), None)
+        return [record for record in found if record and record != last] + ([last] if last else [])
+
     def _backwards(self) -> Iterator[tuple[Record, int]]:
         """Each whole record with the offset of its end, last first. A log may be far larger than memory."""
         with self.path.open("rb") as stream:
