@@ -19,6 +19,7 @@ from greenroom.config.training import (
     EvalConfig,
     RolloutConfig,
 )
+from greenroom.config.vllm import LOWEST_TEMPERATURE, VllmConfig
 from greenroom.errors import InputError
 
 
@@ -46,6 +47,7 @@ class Config(Section):
     """`file.py:name` or `module:name` of each function that the model may call."""
     scoring: ScoringConfig = ScoringConfig()
     rollout: RolloutConfig = RolloutConfig()
+    vllm: VllmConfig = VllmConfig()
     actor: ActorConfig = ActorConfig()
     critic: CriticConfig = CriticConfig()
     advantage: AdvantageConfig = AdvantageConfig()
@@ -73,6 +75,11 @@ class Config(Section):
                 f"advantage.edge_tokens ({self.advantage.edge_tokens}) must be less than rollout.window ({window}), "
                 "or a paused segment would have nothing to train on"
             )
+        if self.rollout.engine == "vllm":
+            if not self.vllm.servers:
+                raise ValueError("rollout.engine is vllm, but no server is named: set vllm.servers")
+            if self.rollout.temperature < LOWEST_TEMPERATURE:
+                raise ValueError(f"vLLM can't sample so cold: set rollout.temperature to {LOWEST_TEMPERATURE} or more")
         if not self.has_critic:
             if window is not None:
                 raise ValueError(f"{estimator} has no critic to value a paused response: set rollout.window=null")
