@@ -131,7 +131,7 @@ class StockDecoder:
         by_length = defaultdict(list)
         for index, sequence in enumerate(sequences):
             by_length[len(sequence)].append(index)
-        places = {}
+        places: dict[int, tuple[_Batch, int]] = {}
         for indices in by_length.values():
             batch = _Batch(self._policy.compute.ids([sequences[index] for index in indices]), {})
             places |= {index: (batch, row) for row, index in enumerate(indices)}
