@@ -13,6 +13,7 @@ from greenroom.cli.eval import evaluate
 from greenroom.cli.export import export
 from greenroom.cli.init import init
 from greenroom.cli.plan import plan
+from greenroom.cli.report import report
 from greenroom.cli.train import train
 from greenroom.errors import InputError, RunError
 from greenroom.runs.notices import notices_shown
@@ -23,6 +24,7 @@ app.command()(train)
 app.command()(plan)
 app.command("eval")(evaluate)
 app.command()(export)
+app.command()(report)
 app.command()(convert)
 app.command()(init)
 

@@ -2,10 +2,11 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from itertools import islice
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
@@ -15,7 +16,7 @@ from greenroom.config import Config
 from greenroom.runs.logs import Log, Record
 from greenroom.runs.notices import say
 from greenroom.text import printable
-from greenroom.types import Metrics
+from greenroom.types import Message, Metrics
 from greenroom.world import speaks
 
 _RECENT_STEPS = 20
@@ -55,14 +56,31 @@ def before_and_after(episodes: Log) -> list[str]:
     lines = []
     for title, records in (("Before", first), ("After", last)):
         for record in records:
-            prompt = record["prompt"] if isinstance(record["prompt"], str) else record["prompt"][-1].get("content")
             lines += [
                 "",
                 f"{title} (step {record['step']}, reward {record['reward']:.3g})",
-                f"  prompt:   {_one_line(str(prompt))}",
+                f"  prompt:   {_one_line(prompt_text(record['prompt']))}",
                 f"  response: {_one_line(record['response'])}",
             ]
     return lines
+
+
+def prompt_text(prompt: str | list[Message]) -> str:
+    """A conversation is known by its last message."""
+    return prompt if isinstance(prompt, str) else str(prompt[-1].get("content"))
+
+
+def clipped(text: str, characters: int) -> str:
+    """An answer comes last, so both ends of a long text are kept."""
+    return text if len(text) <= characters else f"{text[: characters // 2]} [...] {text[-characters // 2 :]}"
+
+
+def flat(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings by the dotted keys that a user would type."""
+    found: dict[str, Any] = {}
+    for name, value in settings.items():
+        found |= {f"{name}.{key}": each for key, each in value.items()} if isinstance(value, dict) else {name: value}
+    return found
 
 
 class _Pace:
@@ -107,6 +125,4 @@ def _few(records: Iterable[Record]) -> list[Record]:
 
 
 def _one_line(text: str) -> str:
-    if len(text) > _SAMPLE_CHARACTERS:  # an answer comes last, so keep both ends
-        text = f"{text[: _SAMPLE_CHARACTERS // 2]} [...] {text[-_SAMPLE_CHARACTERS // 2 :]}"
-    return printable(text.replace("\n", "\\n"))
+    return printable(clipped(text, _SAMPLE_CHARACTERS).replace("\n", "\\n"))

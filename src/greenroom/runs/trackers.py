@@ -1,6 +1,5 @@
 """TensorBoard, Weights & Biases and MLflow. Each works on its own thread, so none can hold up or end training."""
 
-import json
 import logging
 import os
 import re
@@ -18,6 +17,7 @@ from typing import Any
 from greenroom.config import Config
 from greenroom.errors import InputError
 from greenroom.runs import disk
+from greenroom.runs.display import flat
 from greenroom.types import Metrics
 
 log = logging.getLogger(__name__)
@@ -138,7 +138,9 @@ def _mlflow(run: _Run) -> Iterator[Send]:
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME", _PROJECT)
         known = client.get_experiment_by_name(name)
         created = client.create_run(known.experiment_id if known else client.create_experiment(name), run_name=run.name)
-        client.log_batch(created.info.run_id, params=[Param(*each) for each in _flat(run.settings)])
+        client.log_batch(
+            created.info.run_id, params=[Param(key, str(each)) for key, each in flat(run.settings).items()]
+        )
         return created.info.run_id
 
     def send(step: int, metrics: Metrics) -> None:
@@ -152,12 +154,6 @@ def _mlflow(run: _Run) -> Iterator[Send]:
     client.update_run(identity, status="RUNNING")
     yield send
     client.set_terminated(identity)
-
-
-def _flat(settings: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    for name, value in settings.items():
-        block = {f"{name}.{key}": each for key, each in value.items()} if isinstance(value, dict) else {name: value}
-        yield from ((key, each if isinstance(each, str) else json.dumps(each)) for key, each in block.items())
 
 
 _TRACKERS: dict[str, Callable[[_Run], AbstractContextManager[Send]]] = {

@@ -1,0 +1,90 @@
+"""A run folder, read as it stands: it may be live, moved, or far larger than memory."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from greenroom.errors import InputError
+from greenroom.runs.display import flat
+from greenroom.runs.logs import Log, Record
+from greenroom.text import read_text
+from greenroom.types import Metrics
+
+_DETAILED_STEPS, _PLAIN_EPISODES = 60, 12
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    settings: dict[str, Any]  # by dotted key. They aren't validated, so that any release's run can be shown
+    metrics: list[Metrics]
+    details: list[Record]  # a sample of the steps
+
+    def column(self, name: str) -> list[float]:
+        return [metrics[name] for metrics in self.metrics if name in metrics]
+
+    @property
+    def last_step(self) -> int:
+        return int(self.metrics[-1]["step"]) if self.metrics else 0
+
+    @property
+    def warmup_end(self) -> int:
+        """The last step in which only the critic trained, or 0."""
+        for metrics in self.metrics:
+            if metrics.get("actor/updates") or metrics.get("actor/skipped"):
+                return int(metrics["step"]) - 1 if self._has_warmup else 0
+        return self.last_step if self._has_warmup else 0
+
+    @property
+    def _has_warmup(self) -> bool:
+        return bool(self.settings.get("critic.warmup_steps")) and self.settings.get("advantage.estimator") == "gae"
+
+
+def read_runs(folders: Sequence[Path]) -> list[Run]:
+    paths = list(dict.fromkeys(folder.resolve() for folder in folders))
+    # The shortest ends of the paths that tell them apart: many runs are called `run`.
+    depth = 1
+    while len({path.parts[-depth:] for path in paths}) < len(paths):
+        depth += 1
+    try:
+        return [_read(path, "/".join(path.parts[-depth:])) for path in paths]
+    except OSError as error:
+        raise InputError(f"Can't read {error.filename}: {error.strerror}") from None
+
+
+def _read(folder: Path, name: str) -> Run:
+    metrics = Log(folder / "metrics.jsonl")
+    if not metrics.path.is_file():
+        inside = sorted(folder.glob("*/metrics.jsonl"))
+        hint = f"Did you mean {inside[0].parent}?" if inside else "Name the output_dir of a run that has started."
+        raise InputError(f"{folder} is not a run: it has no metrics.jsonl. {hint}")
+    return Run(name, _settings(folder / "config.yaml"), [_figures(record) for record in metrics], _details(folder))
+
+
+def _figures(record: Record) -> Metrics:
+    return {name: each for name, each in record.items() if isinstance(each, int | float) and math.isfinite(each)}
+
+
+def _settings(path: Path) -> dict[str, Any]:
+    try:
+        settings = yaml.safe_load(read_text(path)) if path.exists() else {}
+    except (yaml.YAMLError, RecursionError):
+        settings = None
+    if not isinstance(settings, dict):
+        raise InputError(f"{path} is damaged. Mend it, or move it away to get a report without the settings.")
+    return flat(settings)
+
+
+def _details(folder: Path) -> list[Record]:
+    """Without details.jsonl, there are still whole responses to show."""
+    details, episodes = Log(folder / "details.jsonl"), Log(folder / "episodes.jsonl")
+    if details.path.is_file() and (steps := [step for step in details.spread(_DETAILED_STEPS) if step.get("episodes")]):
+        return steps
+    by_step: dict[int, list[Record]] = {}
+    for episode in episodes.spread(_PLAIN_EPISODES) if episodes.path.is_file() else []:
+        by_step.setdefault(episode["step"], []).append(episode | {"texts": [episode.get("response", "")]})
+    return [{"step": step, "episodes": some} for step, some in by_step.items()]
