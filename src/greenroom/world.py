@@ -5,10 +5,13 @@ dealt out, and its results are gathered.
 """
 
 import os
+import time
+import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import cache
 from typing import Any, Self, TypeVar
 
 from greenroom.errors import InputError, RunError
@@ -16,7 +19,7 @@ from greenroom.errors import InputError, RunError
 Result = TypeVar("Result")
 
 # A rank waits this long for one that is still sampling or saving. A dead one is noticed at once, by its sockets.
-_PATIENCE = timedelta(hours=6)
+PATIENCE = timedelta(hours=6)
 
 
 class Interrupted(BaseException):
@@ -40,7 +43,7 @@ class World:
         import torch.distributed as dist
 
         values: list[Any] = [None] * self.size
-        with _watching_peers():
+        with watching_peers():
             dist.all_gather_object(values, value, self.group)
         return values
 
@@ -51,7 +54,7 @@ class World:
         import torch.distributed as dist
 
         votes = torch.tensor(int(flag))
-        with _watching_peers():
+        with watching_peers():
             dist.all_reduce(votes, group=self.group)
         return bool(votes)
 
@@ -82,7 +85,7 @@ class World:
             return self
         import torch.distributed as dist
 
-        return replace(self, group=dist.new_group(backend="gloo", timeout=_PATIENCE))
+        return replace(self, group=dist.new_group(backend="gloo", timeout=PATIENCE))
 
 
 ALONE = World()
@@ -101,6 +104,10 @@ def local_rank() -> int:
     return int(os.environ.get("LOCAL_RANK", 0)) if launched_ranks() > 1 else 0
 
 
+def ranks_on_this_machine() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if launched_ranks() > 1 else 1
+
+
 def join() -> World:
     """The world that torchrun or Ray Train launched this process into, if any."""
     if launched_ranks() == 1:
@@ -111,13 +118,66 @@ def join() -> World:
     if local_rank() < torch.cuda.device_count():
         torch.cuda.set_device(local_rank())  # which `cuda` then means
     if not dist.is_initialized():
-        dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", timeout=_PATIENCE)
+        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+        rank, size = int(os.environ["RANK"]), launched_ranks()
+        dist.init_process_group(backend, store=_store(), rank=rank, world_size=size, timeout=PATIENCE)
     return World(dist.get_rank(), dist.get_world_size()).for_another_thread()
 
 
+def leave() -> None:
+    """Close the connections that `join` made."""
+    if _has_met():
+        import torch.distributed as dist
+
+        dist.destroy_process_group()
+        _store.cache_clear()
+
+
+def first_to_say(message: str) -> bool:
+    """Whether no other rank has claimed this message. It waits for none of them."""
+    with suppress(RuntimeError):  # the store went with the rank that held it
+        return not _has_met() or _store().add(f"said/{message!a}", 1) == 1
+    return True
+
+
+def _has_met() -> bool:
+    return _store.cache_info().currsize > 0
+
+
+@cache
+def _store() -> Any:
+    """Where the ranks meet. torchrun's store outlives a restart, so the dead ranks' addresses must be kept apart."""
+    import torch.distributed as dist
+
+    store, rank, size = next(dist.rendezvous("env://"))
+    store = dist.PrefixStore("greenroom", store)
+    return dist.PrefixStore(_name_attempt(store, size) if rank == 0 else _learn_attempt(store, size), store)
+
+
+def _name_attempt(store: Any, size: int) -> str:
+    """torchrun's count of restarts won't do as a name, since each machine keeps its own."""
+    store.set("attempt", name := uuid.uuid4().hex)
+    store.wait([f"{name}/{place}" for place in range(1, size)])
+    store.set(f"{name}/full", "")
+    return name
+
+
+def _learn_attempt(store: Any, size: int) -> str:
+    """An earlier attempt either has no place left, or will never be called full."""
+    places: dict[str, int] = {}
+    while True:
+        name = store.get("attempt").decode()
+        if name not in places:
+            places[name] = store.add(name, 1)
+            store.set(f"{name}/{places[name]}", "")
+        if places[name] < size and store.check([f"{name}/full"]):
+            return name
+        time.sleep(0.02)
+
+
 @contextmanager
-def _watching_peers() -> Iterator[None]:
+def watching_peers() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise RunError(f"Another rank has gone. The same command resumes from the last checkpoint. {error}") from error
+        raise RunError("Another rank has gone. The same command resumes from the last checkpoint.") from error

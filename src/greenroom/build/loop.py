@@ -22,7 +22,7 @@ from greenroom.rollout.player import Player
 from greenroom.rollout.pool import Pool
 from greenroom.rollout.team import Team
 from greenroom.types import Metrics
-from greenroom.world import ALONE, World
+from greenroom.world import ALONE, World, join
 
 
 def build(
@@ -51,8 +51,7 @@ def build(
             evaluation=None if held_out is None else Evaluation(held_out, team, config.eval, config.seed, slots),
             meter=Meter(stage),
             background=Background(plan.compute.device),
-            # One rank can't leave the others in the middle of a step.
-            interruptible=interruptible if world.size == 1 else nullcontext,
+            interruptible=interruptible,
             close=resources.pop_all().close,
         )
 
@@ -66,7 +65,8 @@ def evaluate_model(config: Config) -> Metrics:
         "critic": config.critic.model_copy(update={"warmup_steps": None}),
         "advantage": AdvantageConfig(estimator="grpo"),
     }
-    with closing(build(make_plan(config.model_copy(update=only_sampling)))) as loop:
+    world = join()
+    with closing(build(make_plan(config.model_copy(update=only_sampling)), world=world)) as loop:
         return loop.evaluate()
 
 

@@ -5,6 +5,7 @@ from typing import TypeVar
 from torch import nn
 from transformers import PreTrainedModel
 
+from greenroom.errors import InputError
 from greenroom.learner.actor import Actor, Reference
 from greenroom.learner.critic import Critic
 from greenroom.learner.placement import Stage
@@ -13,6 +14,7 @@ from greenroom.models import lora
 from greenroom.models.critic import load_critic
 from greenroom.models.formats.adapter import is_adapter
 from greenroom.models.loading import load_policy
+from greenroom.models.mapped import passing_for_fp32
 from greenroom.models.networks import PolicyNetwork, ValueNetwork
 from greenroom.models.probe import choose_path
 from greenroom.plan import Plan
@@ -23,6 +25,7 @@ ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 def build_roles(plan: Plan, stage: Stage, world: World) -> tuple[Actor, Critic | None, Reference | None]:
     config = plan.config
+    _require_one_run(plan, world)
     # FSDP shards each module tree's weights anew, so only one process can share a base.
     base = owned(load_policy(config.model)).requires_grad_(False) if config.actor.lora and world.size == 1 else None
     actor = Actor(_policy(plan, base, world), stage, plan.clocks["actor"], config.actor, config.rollout)
@@ -30,7 +33,7 @@ def build_roles(plan: Plan, stage: Stage, world: World) -> tuple[Actor, Critic |
     if plan.critic:
         critic = Critic(_values(plan, base, world), stage, plan.clocks["critic"], config.critic, config.advantage)
     if config.actor.kl_coef:
-        frozen = base or owned(load_policy(config.model)).requires_grad_(False)
+        frozen = base or _loaded(config.model, world).requires_grad_(False)
         reference = Reference(_finished(PolicyNetwork(frozen, plan.compute), world), stage, config.rollout)
 
     for role in (critic, actor):  # the actor stays on stage, to sample
@@ -51,14 +54,32 @@ def owned(model: ModuleT) -> ModuleT:
     return model
 
 
+def _require_one_run(plan: Plan, world: World) -> None:
+    """Each rank makes its own plan. Ranks that disagreed on one of these would hang, or train on nonsense."""
+    config = plan.config
+    ours = {"data.train": plan.prompts.fingerprint, "seed": config.seed, "dtype": config.dtype, "steps": config.steps}
+    first, *others = world.gather(ours)
+    for rank, theirs in enumerate(others, start=1):
+        if differences := [key for key in first if first[key] != theirs[key]]:
+            raise InputError(
+                f"ranks 0 and {rank} differ in {' and '.join(differences)}. "
+                "Give every machine the same command and files, and set dtype if their hardware differs."
+            )
+
+
+def _loaded(name: str, world: World) -> PreTrainedModel:
+    return load_policy(name, mapped=True) if world.size > 1 else owned(load_policy(name))
+
+
 def _policy(plan: Plan, base: PreTrainedModel | None, world: World) -> PolicyNetwork:
     config = plan.config
     if config.actor.lora is None:
-        model = owned(load_policy(str(plan.weights / "actor" if plan.weights else config.model)))
+        model = _loaded(str(plan.weights / "actor" if plan.weights else config.model), world)
         return _finished(PolicyNetwork(model, plan.compute), world)
-    model = lora.twin(base) if base else load_policy(config.model).requires_grad_(False)
+    model = lora.twin(base) if base else _loaded(config.model, world).requires_grad_(False)
     base_name = None if is_adapter(config.model) else config.model
-    adapter = lora.add_adapter(model, config.actor.lora, base_name, config.seed)
+    with passing_for_fp32(model):
+        adapter = lora.add_adapter(model, config.actor.lora, base_name, config.seed)
     if plan.weights:
         adapter.load(plan.weights / "actor")
     return _finished(PolicyNetwork(model, plan.compute), world, adapter)
@@ -66,12 +87,13 @@ def _policy(plan: Plan, base: PreTrainedModel | None, world: World) -> PolicyNet
 
 def _values(plan: Plan, base: PreTrainedModel | None, world: World) -> ValueNetwork:
     assert plan.critic
-    config, model = plan.config, load_critic(plan.critic, resuming=plan.weights is not None)
+    config, model = plan.config, load_critic(plan.critic, resuming=plan.weights is not None, mapped=world.size > 1)
     if config.critic.lora is None:
         return _finished(ValueNetwork(model, plan.compute), world)
     if base is not None:
         lora.share_equal_weights(model.backbone, base.base_model)
-    adapter = lora.add_adapter(model, config.critic.lora, plan.critic.adapter_base, config.seed + 1)
+    with passing_for_fp32(model):
+        adapter = lora.add_adapter(model, config.critic.lora, plan.critic.adapter_base, config.seed + 1)
     if plan.weights:
         adapter.load(plan.weights / "critic")
     return _finished(ValueNetwork(model, plan.compute), world, adapter)

@@ -5,8 +5,10 @@ import sys
 from contextlib import redirect_stdout
 
 from greenroom.cli.arguments import AsJson, ConfigArguments, config_from
+from greenroom.cli.ranks import as_a_rank
 from greenroom.errors import InputError
 from greenroom.text import printable
+from greenroom.world import speaks
 
 
 def evaluate(arguments: ConfigArguments = None, as_json: AsJson = False) -> None:
@@ -16,8 +18,10 @@ def evaluate(arguments: ConfigArguments = None, as_json: AsJson = False) -> None
         raise InputError("there are no prompts to score: set data.eval")
     from greenroom.build import evaluate_model
 
-    with redirect_stdout(sys.stderr):  # A reward may print.
+    with as_a_rank(), redirect_stdout(sys.stderr):  # A reward may print.
         metrics = evaluate_model(config)
+    if not speaks():
+        return
     if as_json:
         print(json.dumps(metrics, indent=2))
         return

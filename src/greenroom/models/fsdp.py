@@ -1,6 +1,7 @@
 """A network sharded over the ranks by FSDP2, a layer at a time."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, cast
 
 import torch
@@ -11,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from greenroom.models.shards import Shards
-from greenroom.world import World
+from greenroom.world import World, watching_peers
 
 
 class _PeerOutOfMemory(MemoryError):
@@ -40,7 +41,19 @@ class _Checked:
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **options: Any) -> Any:
         self._roll_call()
-        return self._collective(output_tensor, input_tensor, **options)
+        with watching_peers():
+            return self._collective(output_tensor, input_tensor, **options)
+
+
+@contextmanager
+def _widened(module: nn.Module, device: torch.device) -> Iterator[None]:
+    """One layer at a time is whole in fp32 on the device, whoever still holds the parameters that FSDP replaces."""
+    loaded = {each: each.data for each in module.parameters() if not isinstance(each, DTensor)}
+    for parameter, weight in loaded.items():
+        parameter.data = weight.to(device, torch.float32)
+    yield
+    for parameter, weight in loaded.items():
+        parameter.data = weight
 
 
 class FullySharded(Shards):
@@ -49,10 +62,8 @@ class FullySharded(Shards):
         self._root = cast(Any, _Root(model))  # `fully_shard` gives it more methods
         mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)  # type: ignore[arg-type]
         for module in (*layers, self._root):
-            for parameter in module.parameters():
-                if not isinstance(parameter, DTensor):  # so no more than one layer is ever whole in fp32
-                    parameter.data = parameter.data.to(device, torch.float32)
-            unit: Any = fully_shard(module, mesh=mesh, reshard_after_forward=module is not self._root)
+            with _widened(module, device):
+                unit: Any = fully_shard(module, mesh=mesh, reshard_after_forward=module is not self._root)
             # A rank's loss is already its share of the mean, so gradients are summed.
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)

@@ -23,6 +23,7 @@ from greenroom.errors import InputError
 from greenroom.models.formats.adapter import base_of, merge_into_policy, open_adapter
 from greenroom.models.formats.checkpoint import StoredAdapter, read_all
 from greenroom.models.formats.files import has_file, list_tensors
+from greenroom.models.mapped import stored_type, widen_all_but_weights
 
 
 @contextmanager
@@ -84,12 +85,16 @@ def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def load_policy(name: str) -> PreTrainedModel:
-    """The model in fp32 on the CPU, with dropout off and any adapter merged in."""
+def load_policy(name: str, mapped: bool = False) -> PreTrainedModel:
+    """The model on the CPU, with dropout off and any adapter merged in. It is fp32, but for weights left `mapped`."""
     with _reading("weights", name):
         if adapter := open_adapter(name):
             return _load_merged(adapter).requires_grad_().eval()
-        return _load_whole(name, AutoModelForCausalLM, name, trust_remote_code=False).eval()
+        dtype = stored_type(read_all(list_tensors(name)).values()) if mapped else torch.float32
+        model = _load_whole(name, AutoModelForCausalLM, name, dtype, trust_remote_code=False)
+        if dtype != torch.float32:
+            widen_all_but_weights(model)
+        return model.eval()
 
 
 def _load_merged(adapter: StoredAdapter) -> PreTrainedModel:
@@ -104,9 +109,11 @@ def _load_merged(adapter: StoredAdapter) -> PreTrainedModel:
     return model
 
 
-def _load_whole(name: str, kind: Any, source: str | None, **options: Any) -> PreTrainedModel:
+def _load_whole(
+    name: str, kind: Any, source: str | None, dtype: torch.dtype = torch.float32, **options: Any
+) -> PreTrainedModel:
     model, report = kind.from_pretrained(
-        source, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True, **options
+        source, dtype=dtype, output_loading_info=True, ignore_mismatched_sizes=True, **options
     )
     if unfilled := sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}):
         raise InputError(

@@ -12,6 +12,7 @@ import torch
 from greenroom.errors import InputError
 from greenroom.models.few_rows import has_compiler
 from greenroom.models.kernels import has_onednn
+from greenroom.world import launched_ranks, ranks_on_this_machine
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -25,6 +26,11 @@ def choose_device(setting: str) -> torch.device:
     device = torch.device(setting)
     if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
         raise InputError(f"device={setting}, but torch finds {count} CUDA devices. Use device=auto.")
+    if device.type == "cuda" and launched_ranks() > 1:
+        if device.index is not None:
+            raise InputError(f"device={setting} would put every rank on one GPU. Use device=auto.")
+        if (ranks := ranks_on_this_machine()) > count:
+            raise InputError(f"{ranks} ranks on this machine need a GPU each, and it has {count}. Start fewer.")
     return device
 
 

@@ -1,6 +1,7 @@
 """How much memory a run needs, from its models' shapes alone, and the budgets that follow from what there is."""
 
 import copy
+import math
 from dataclasses import dataclass
 
 import torch
@@ -28,6 +29,7 @@ class ModelSize:
     hidden: int
     cached: int  # keys and values per token
     vocabulary: int
+    linear: int  # the parameters of the body's linear layers
 
     @classmethod
     def of(cls, config: PreTrainedConfig) -> "ModelSize":
@@ -43,7 +45,14 @@ class ModelSize:
         value_width = getattr(text, "v_head_dim", None) or key_width
         key_width = getattr(text, "qk_head_dim", None) or key_width  # latent attention's keys are wider
         cached = layers * (getattr(text, "num_key_value_heads", None) or heads) * (key_width + value_width)
-        return cls(sum(each.numel() for each in model.parameters()), widths, layers, hidden, cached, text.vocab_size)
+        parameters = sum(each.numel() for each in model.parameters())
+        linear = sum(weight_and_bias(layer)[0].numel() for layer in linear_layers(model.base_model))
+        return cls(parameters, widths, layers, hidden, cached, text.vocab_size, linear)
+
+    def gathered(self) -> int:
+        """The parameters that FSDP has whole at once: the embeddings, the head, a layer and the next one."""
+        outside = min(2 * self.vocabulary * self.hidden, self.parameters - self.linear)
+        return outside + min(2, self.layers) * (self.parameters - outside) // self.layers
 
     def trained(self, role: RoleConfig) -> int:
         return self.parameters if role.lora is None else role.lora.rank * self.widths
@@ -61,6 +70,7 @@ class Footprint:
     longest_prompt: int
     longest_sequence: int
     reward_bytes: int
+    ranks: int
 
     def micro_batch_tokens(self, memory: int) -> int:
         """A CPU gains nothing from products of more than about a thousand rows; a GPU does."""
@@ -75,26 +85,39 @@ class Footprint:
         return int(cache_gib * GIB / (self.actor.cached * self.number_bytes))
 
     def peak_bytes(self, row_tokens: int, cache_gib: float, offload: bool) -> int:
-        """On the device, at the worst moment of a step in which every response runs to its limit."""
+        """On one rank's device, at the worst moment of a step in which every response runs to its limit."""
         config, rollout = self.config, self.config.rollout
-        cached = min(rollout.prompts * rollout.samples * self.longest_sequence, self.cache_tokens(cache_gib))
+        episodes = math.ceil(rollout.prompts * rollout.samples / self.ranks)
+        cached = min(episodes * self.longest_sequence, self.cache_tokens(cache_gib))
         sampling = (self.actor.parameters + cached * self.actor.cached) * self.number_bytes
+        if rollout.engine == "vllm":  # the servers hold the copy and the cache
+            sampling = 0
         logits = _LOGIT_COPIES * _FP32 * self.actor.vocabulary * min(head_rows(self.actor.vocabulary), row_tokens)
         held = [self._held(self.actor, config.actor)]
-        working = [max(sampling, self._training(self.actor, config.actor, row_tokens) + logits)]
+        beside, between = (sampling, 0) if rollout.lag else (0, sampling)  # the passes that train
+        working = [max(between, self._training(self.actor, config.actor, row_tokens) + logits)]
+        shares_base = config.actor.lora is not None and self.ranks == 1
         if self.critic:
-            shares_base = config.actor.lora and config.critic.lora and config.critic.model == config.model
-            shared = self.critic.parameters * _FP32 if shares_base and not offload else 0
+            same_base = shares_base and config.critic.lora and config.critic.model == config.model
+            shared = self.critic.parameters * _FP32 if same_base and not offload else 0
             held.append(self._held(self.critic, config.critic) - shared)
             working.append(self._training(self.critic, config.critic, row_tokens))
+        always = _RUNTIME_BYTES + self.reward_bytes + self.copy_bytes() + beside
         if offload and self.device.type != "cpu":
-            return _RUNTIME_BYTES + self.reward_bytes + max(map(sum, zip(held, working, strict=True)))
-        reference = self.actor.parameters * _FP32 if config.actor.kl_coef and not config.actor.lora else 0
-        return _RUNTIME_BYTES + self.reward_bytes + reference + sum(held) + max(working)
+            return always + max(map(sum, zip(held, working, strict=True)))
+        reference = self.actor.parameters * _FP32 // self.ranks if config.actor.kl_coef and not shares_base else 0
+        return always + reference + sum(held) + max(working)
+
+    def copy_bytes(self, loading: bool = False) -> int:
+        """The embedded engine's own model, if the actor is in pieces or busy. It is loaded and checked in fp32."""
+        rollout = self.config.rollout
+        if rollout.engine != "embedded" or (self.ranks == 1 and not rollout.lag):
+            return 0
+        return self.actor.parameters * _FP32 - (0 if loading else self.actor.linear * (_FP32 - self.number_bytes))
 
     def _held(self, size: ModelSize, role: RoleConfig) -> int:
         """Weights, and AdamW's two moments."""
-        return _FP32 * (size.parameters + (3 if role.lora else 2) * size.trained(role))
+        return _FP32 * (size.parameters + (3 if role.lora else 2) * size.trained(role)) // self.ranks
 
     def _training(self, size: ModelSize, role: RoleConfig, row_tokens: int) -> int:
         rollout = self.config.rollout
@@ -105,4 +128,5 @@ class Footprint:
             per_token = size.layers * size.hidden + 2 * size.widths * _KEPT_PER_WIDTH / size.layers
             kept = max(kept, self.longest_sequence * per_token * _FP32)
         cast_weights = size.parameters * self.number_bytes if self.number_bytes < _FP32 else 0
-        return int(size.trained(role) * _FP32 + cast_weights + kept)
+        gathered = size.gathered() * _FP32 * (1 if role.lora else 2) if self.ranks > 1 else 0  # and their gradients
+        return int(size.trained(role) * _FP32 / self.ranks + gathered + cast_weights + kept)

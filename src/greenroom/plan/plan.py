@@ -31,6 +31,7 @@ class Plan:
     cache_tokens: int
     memory_gib: float
     total_memory_gib: float
+    ranks: int
 
     def summary(self) -> list[str]:
         config, rollout = self.config, self.config.rollout
@@ -43,9 +44,11 @@ class Plan:
             "reward": self.rewards.describe(),
             "episodes": f"{rollout.prompts * rollout.samples} a step ({rollout.prompts} prompts x {rollout.samples} "
             f"samples), up to {rollout.max_new_tokens} tokens, {window}",
+            "engine": _servers(config) if rollout.engine == "vllm" else None,
             **{role: _describe(clock) for role, clock in self.clocks.items()},
             "value head": self._head() or f"none: {config.advantage.estimator} needs no critic",
             "memory": f"about {self.memory_gib:.1f} GiB of {self.total_memory_gib:.1f}"
+            + (f" on each of {self.ranks} ranks" if self.ranks > 1 else "")
             + (", with offload" if config.offload else ""),
         }
         return [f"{label:<11}{line}" for label, line in lines.items() if line]
@@ -79,6 +82,10 @@ class Plan:
 
     def _head(self) -> str | None:
         return f"{self._head_state()}: {self.critic.head_reason}" if self.critic else None
+
+
+def _servers(config: Config) -> str:
+    return f"vLLM at {', '.join(config.vllm.servers)}, with weights sent by {config.vllm.transfer}"
 
 
 def _describe(clock: Clock) -> str:

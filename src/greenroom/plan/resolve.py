@@ -18,6 +18,7 @@ from greenroom.plan import hardware
 from greenroom.plan.memory import GIB, Footprint, ModelSize
 from greenroom.plan.plan import Plan
 from greenroom.rewards.setup import find_rewards
+from greenroom.world import launched_ranks, ranks_on_this_machine
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +26,13 @@ _SAMPLED_TASKS = 64
 _SAFE_SHARE = 0.9  # of a device's memory; the rest goes to fragmentation
 
 
-def make_plan(config: Config, reward: Any = None, data: Any = None, weights: Path | None = None) -> Plan:
-    """`reward` and `data` are the Python API's; `weights` is a checkpoint whose roles replace the config's models."""
+def make_plan(
+    config: Config, reward: Any = None, data: Any = None, weights: Path | None = None, ranks: int | None = None
+) -> Plan:
+    """`reward` and `data` are the Python API's; `weights` is a checkpoint whose roles replace the config's models.
+
+    `ranks` plans for a launch other than this process's own.
+    """
     source = config.data.train if data is None else data
     if source is None:
         raise InputError("There are no prompts to train on. Set data.train to a file, a folder or a hub id.")
@@ -67,6 +73,7 @@ def make_plan(config: Config, reward: Any = None, data: Any = None, weights: Pat
         longest_prompt=longest_prompt,
         longest_sequence=min(longest_prompt + config.rollout.max_new_tokens, context or 2**63),
         reward_bytes=rewards.model_bytes,
+        ranks=ranks or launched_ranks(),
     )
     return Plan(
         weights=weights,
@@ -78,7 +85,7 @@ def make_plan(config: Config, reward: Any = None, data: Any = None, weights: Pat
         environment=environment and environment.fitted_to(prompts.columns, prompts.answer_column is not None),
         critic=critic,
         clocks=_clocks(config),
-        **_fit_to_machine(config, footprint),
+        **_fit_to_machine(config, footprint, sharers=ranks or ranks_on_this_machine()),
     )
 
 
@@ -123,10 +130,10 @@ def _clocks(config: Config) -> dict[str, Clock]:
     return clocks | {"critic": clock("critic", config.critic, 0)} if config.has_critic else clocks
 
 
-def _fit_to_machine(config: Config, footprint: Footprint) -> dict[str, Any]:
+def _fit_to_machine(config: Config, footprint: Footprint, sharers: int) -> dict[str, Any]:
     """The fields of a plan that depend on the hardware."""
     asked, device = config.compute, footprint.device
-    memory = hardware.total_memory(device)
+    memory = hardware.total_memory(device) // (sharers if device.type == "cpu" else 1)
     tokens = footprint.micro_batch_tokens(memory) if asked.micro_batch_tokens == "auto" else asked.micro_batch_tokens
     cache_gib = footprint.cache_gib(memory) if asked.cache_gib == "auto" else asked.cache_gib
     kernels = hardware.choose_kernels(asked.kernels, device, config.dtype)
@@ -137,13 +144,7 @@ def _fit_to_machine(config: Config, footprint: Footprint) -> dict[str, Any]:
     if decode_kernels == "graphs" and offload and config.rollout.lag:
         decode_kernels = "torch"  # a move in the learner's thread halts the device, which would spoil a recording
     needed = footprint.peak_bytes(tokens, cache_gib, offload)
-    if needed > memory:
-        log.warning(
-            "This run may need %.1f GiB, and there are %.1f. LoRA, a smaller critic.model, or lower "
-            "compute.micro_batch_tokens and compute.cache_gib all save memory.",
-            needed / GIB,
-            memory / GIB,
-        )
+    _check_room(footprint, needed, memory)
     settled: ComputeConfig = asked.model_copy(
         update={
             "kernels": kernels,
@@ -158,4 +159,22 @@ def _fit_to_machine(config: Config, footprint: Footprint) -> dict[str, Any]:
         "cache_tokens": footprint.cache_tokens(cache_gib),
         "memory_gib": needed / GIB,
         "total_memory_gib": memory / GIB,
+        "ranks": footprint.ranks,
     }
+
+
+def _check_room(footprint: Footprint, needed: int, memory: int) -> None:
+    if footprint.copy_bytes(loading=True) > memory:
+        raise InputError(
+            f"On several ranks or at rollout.lag=1, the embedded engine samples from a whole copy of the model. That "
+            f"takes {footprint.copy_bytes(loading=True) / GIB:.1f} GiB as it loads, and a rank has {memory / GIB:.1f}. "
+            "Set rollout.engine=vllm."
+        )
+    if needed > memory:
+        log.warning(
+            "This run may need %.1f GiB, and there are %.1f. %sLoRA, a smaller critic.model, or lower "
+            "compute.micro_batch_tokens and compute.cache_gib all save memory.",
+            needed / GIB,
+            memory / GIB,
+            "rollout.engine=vllm, " if footprint.copy_bytes() else "",
+        )

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
-from greenroom.world import Interrupted
+from greenroom.world import Interrupted, speaks
 
 # Wrappers such as `timeout` pass one signal on twice: to the child, then to its process group.
 _ECHO_SECONDS = 0.05
@@ -17,7 +17,8 @@ _ECHO_SECONDS = 0.05
 class Signals:
     """Holds SIGTERM and Ctrl-C back until the run can be saved."""
 
-    def __init__(self) -> None:
+    def __init__(self, alone: bool = True) -> None:
+        self._alone = alone  # one rank can't leave the others in the middle of a step
         self.received: signal.Signals | None = None
         self.failed_while_interruptible = False
         self._received_at = 0.0
@@ -42,19 +43,23 @@ class Signals:
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
-        """Inside, a signal raises `Interrupted` at once."""
-        self._interruptible = True
+        """Inside, a signal raises `Interrupted` at once, unless there are other ranks."""
+        self._interruptible = self._alone
         try:
-            if self.received is None:
+            if not self._interrupted:
                 yield
         except Exception:
-            if self.received is None:  # otherwise the same signal has ended a worker, which is no fault of the run
+            if not self._interrupted:  # otherwise the same signal has ended a worker, which is no fault of the run
                 self.failed_while_interruptible = True
                 raise
         finally:
             self._interruptible = False
-        if self.received is not None:
+        if self._interrupted:
             raise Interrupted
+
+    @property
+    def _interrupted(self) -> bool:
+        return self._alone and self.received is not None
 
     def leave_if_received(self) -> None:
         if self.received == signal.SIGINT:
@@ -69,7 +74,8 @@ class Signals:
             return
         self.received, self._received_at = signal.Signals(number), time.monotonic()
         with suppress(OSError):  # not through `logging`: the signal may have come in the middle of a write
-            os.write(2, b"\nStopping at a step boundary, to save. Ctrl-C now leaves at once.\n")
+            if speaks():
+                os.write(2, b"\nStopping at a step boundary, to save. Ctrl-C now leaves at once.\n")
         if self._interruptible:
             self._interruptible = False
             raise Interrupted

@@ -11,6 +11,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPIN
 
 from greenroom.errors import InputError
 from greenroom.models.formats.checkpoint import Checkpoint, Stored, listing, read_all, refusing
+from greenroom.models.mapped import stored_type, widen_all_but_weights
 
 _EXPERT = re.compile(r"(.*\.experts\.)(\d+)(\..*)")
 
@@ -34,7 +35,7 @@ def rehearse(checkpoint: Checkpoint, blank: Any) -> tuple[Any, dict[str, Stored]
     """Load shapes with no data, which finds what a real load would. Returns the model and the tensors left over."""
     state = {key: tensor.blank() for key, tensor in checkpoint.tensors.items()}
     try:
-        model, unused = _fill(checkpoint, blank, state, device_map="meta")
+        model, unused = _fill(checkpoint, blank, state, torch.float32, device_map="meta")
     except InputError:
         _refuse(checkpoint, _odd_experts(checkpoint.tensors))
         raise
@@ -45,23 +46,28 @@ def rehearse(checkpoint: Checkpoint, blank: Any) -> tuple[Any, dict[str, Stored]
     return model, spare
 
 
-def load_backbone(checkpoint: Checkpoint, blank: Any, skip: set[str]) -> Any:
+def load_backbone(checkpoint: Checkpoint, blank: Any, skip: set[str], mapped: bool) -> Any:
     state = read_all({key: tensor for key, tensor in checkpoint.tensors.items() if key not in skip})
-    model, _ = _fill(checkpoint, blank, state)
+    dtype = stored_type(state.values()) if mapped else torch.float32
+    model, _ = _fill(checkpoint, blank, state, dtype)
     del state
+    if dtype != torch.float32:
+        widen_all_but_weights(model)
     # An fp32 tensor is still a view of its file, which may be overwritten, and whose alignment can change rounding.
-    for tensor in itertools.chain(model.parameters(), model.buffers()):
+    for tensor in itertools.chain([] if mapped else model.parameters(), model.buffers()):
         tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
     return model
 
 
-def _fill(checkpoint: Checkpoint, blank: Any, state: dict[str, torch.Tensor], **options: Any) -> tuple[Any, set[str]]:
+def _fill(
+    checkpoint: Checkpoint, blank: Any, state: dict[str, torch.Tensor], dtype: torch.dtype, **options: Any
+) -> tuple[Any, set[str]]:
     with refusing(f"the tensors of {checkpoint.name} don't fit its {blank.config.model_type} architecture"):
         model, report = type(blank).from_pretrained(
             None,
             config=blank.config,
             state_dict=state,
-            dtype=torch.float32,
+            dtype=dtype,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
             use_kernels=False,  # they are downloaded code

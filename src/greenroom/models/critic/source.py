@@ -88,14 +88,17 @@ def inspect_critic(source: str, policy: str, head: HeadMode = "auto") -> CriticS
     return CriticSource(config, checkpoint, decision, _width(blank), spare, normalisation)
 
 
-def load_critic(source: CriticSource, resuming: bool = False) -> ValueModel:
-    """The critic in fp32, on the CPU, in eval mode. One that is `resuming` is about to get its trained head back."""
+def load_critic(source: CriticSource, resuming: bool = False, mapped: bool = False) -> ValueModel:
+    """The critic in fp32, on the CPU, in eval mode. One that is `resuming` is about to get its trained head back.
+
+    The weights of a `mapped` one stay in their stored type, unless an adapter has to be merged into them.
+    """
     checkpoint = source.checkpoint
     with _without_traces():
         blank = outline(checkpoint)
         head = _load_head(source)
         blank.base_model.config = _critic_config(blank.base_model.config)
-        backbone = load_backbone(checkpoint, blank.base_model, skip=set(source.spare))
+        backbone = load_backbone(checkpoint, blank.base_model, set(source.spare), mapped and not checkpoint.adapter)
         if checkpoint.adapter:
             merge_into_backbone(checkpoint.adapter, blank, backbone)
         _grow_embeddings(backbone, source.config.get_text_config().vocab_size)

@@ -1,0 +1,27 @@
+"""What a command does besides, when it is one of several ranks."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+
+from greenroom import world
+from greenroom.errors import InputError, RunError
+
+Ranks = Annotated[int | None, typer.Option("--nproc", min=1, max=4096, metavar="N", help="The number of ranks.")]
+
+
+@contextmanager
+def as_a_rank() -> Iterator[None]:
+    """An error is told once, however many ranks meet it. One that fails exits without waiting for the others."""
+    try:
+        yield
+    except (InputError, RunError) as error:
+        if world.first_to_say(str(error)):
+            raise
+        raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
+    except SystemExit:  # a stop that all have agreed on
+        world.leave()
+        raise
+    world.leave()

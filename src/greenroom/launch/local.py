@@ -1,0 +1,75 @@
+"""Several ranks on this machine, started and watched by torchrun's own process manager."""
+
+import logging
+import os
+import signal
+import socket
+import sys
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import closing, suppress
+from functools import partial
+
+import torch
+from torch.distributed import TCPStore
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
+
+from greenroom.errors import RunError
+
+_HOST = "127.0.0.1"
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+def run_locally(arguments: Sequence[str], ranks: int) -> int:
+    """Run `greenroom ARGUMENTS` as each rank, and return the job's exit status. It takes over the process's signals."""
+    logging.getLogger("torch.distributed.elastic.multiprocessing.api").disabled = True  # the ranks say what failed
+    listener = socket.create_server((_HOST, 0))  # left to itself, the store would listen on every address
+    store = TCPStore(_HOST, listener.getsockname()[1], is_master=True, master_listen_fd=listener.detach())
+    detached_from_terminal = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN  # by nohup
+    processes = start_processes(
+        name="greenroom",
+        entrypoint=sys.executable,
+        args=dict.fromkeys(range(ranks), ("-P", "-m", "greenroom", *arguments)),
+        envs={rank: _environment(rank, ranks, store.port) for rank in range(ranks)},
+        logs_specs=DefaultLogsSpecs(os.devnull),
+    )
+    with closing(processes):
+        # torch's handlers would kill the ranks after 30 seconds, and a step and a save may take longer.
+        pass_on = partial(_pass_on, processes.pids().values())
+        signal.signal(signal.SIGINT, pass_on)
+        signal.signal(signal.SIGTERM, pass_on)
+        signal.signal(signal.SIGHUP, signal.SIG_IGN if detached_from_terminal else pass_on)
+        result = processes.wait(period=0.1)
+    assert result is not None, "it waits for ever"
+    return _job_status({rank: failure.exitcode for rank, failure in result.failures.items()})
+
+
+def _environment(rank: int, ranks: int, port: int) -> dict[str, str]:
+    defaults = {
+        "OMP_NUM_THREADS": max(torch.get_num_threads() // ranks, 1),
+        "GLOO_SOCKET_IFNAME": _LOOPBACK,
+        "NCCL_SOCKET_IFNAME": _LOOPBACK,
+    }
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+    meeting = {"MASTER_ADDR": _HOST, "MASTER_PORT": port, "TORCHELASTIC_USE_AGENT_STORE": True}
+    return {name: str(value) for name, value in {**defaults, **os.environ, **place, **meeting}.items()}
+
+
+def _pass_on(pids: Collection[int], number: int, frame: object) -> None:
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGINT if number == signal.SIGINT else signal.SIGTERM)
+
+
+def _job_status(failures: Mapping[int, int]) -> int:
+    """Once one rank has ended, the others get SIGTERM or find it gone. So those two endings say the least."""
+    statuses = {rank: 128 - code if code < 0 else code for rank, code in failures.items()}
+    for status in (2, 128 + signal.SIGINT):
+        if status in statuses.values():
+            return status
+    for rank, code in failures.items():
+        if code < 0 and code != -signal.SIGTERM:
+            raise RunError(
+                f"Rank {rank} was ended by {signal.Signals(-code).name}. "
+                "The same command resumes from the last checkpoint."
+            )
+    return min(statuses.values(), default=0)

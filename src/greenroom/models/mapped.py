@@ -1,0 +1,46 @@
+"""Weights that stay views of their files, in the type that they are stored in, until FSDP takes each layer."""
+
+import copy
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def stored_type(tensors: Iterable[Tensor]) -> torch.dtype:
+    """The half type of all of these tensors, or else fp32. A config's `dtype` need not be true of its files."""
+    types = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
+    return types.pop() if types in ({torch.bfloat16}, {torch.float16}) else torch.float32
+
+
+def widen_all_but_weights(model: Any) -> None:
+    """Give a model the buffers and the config of an fp32 one. In a half type, Gemma's `embed_scale` is rounded."""
+    from accelerate import init_empty_weights
+
+    with init_empty_weights(include_buffers=False), torch.random.fork_rng(devices=[]):
+        wide = type(model)._from_config(copy.deepcopy(model.config), dtype=torch.float32)
+    stored = model.state_dict().keys()
+    for name, buffer in model.named_buffers():
+        built = wide.get_buffer(name)
+        buffer.data = buffer.to(built.dtype, copy=True) if name in stored else built
+    for module in model.modules():
+        if getattr(getattr(module, "config", None), "dtype", None) is not None:
+            module.config.dtype = torch.float32
+
+
+@contextmanager
+def passing_for_fp32(model: nn.Module) -> Iterator[None]:
+    """peft rounds a new adapter to its base's type. Inside, each half weight is its last number, repeated, in fp32.
+
+    That takes no memory, and it is the number by which an adapter knows its base (see `sample_of`).
+    """
+    halves = {parameter: parameter.data for parameter in model.parameters() if parameter.dtype != torch.float32}
+    for parameter, weight in halves.items():
+        parameter.data = weight.flatten()[-1].float().expand(weight.shape)
+    try:
+        yield
+    finally:
+        for parameter, weight in halves.items():
+            parameter.data = weight
