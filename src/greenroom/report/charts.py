@@ -31,10 +31,16 @@ class Curve:
 
 
 CURVES = (
-    Curve("Reward", "mean of finished episodes", "reward/mean", dashed="eval/reward"),
-    Curve("Explained variance", "1 is a perfect critic", "critic/explained_variance", "No critic's figure.", floor=-1),
+    Curve("Reward", "training, and held-out dashed", "reward/mean", dashed="eval/reward"),
+    Curve(
+        "Explained variance",
+        "1 is a perfect critic",
+        "critic/explained_variance",
+        "No critic has been measured.",
+        floor=-1,
+    ),
     Curve("Response length", "tokens", "response/mean_length"),
-    Curve("KL from the start", "nats a token", "actor/kl_ref", "It is logged where actor.kl_coef is above 0."),
+    Curve("KL from the start", "nats a token", "actor/kl_ref", "Logged only with actor.kl_coef above 0."),
     Curve("Entropy", "nats a token", "actor/entropy"),
     Curve("Learning rates", "actor, and critic dashed", "actor/lr", dashed="critic/lr", noisy=False),
 )
@@ -54,6 +60,7 @@ def curve_chart(curve: Curve, runs: Sequence[Run]) -> Any | None:
     if not curve.noisy:
         chart.y_range.start = 0
         chart.yaxis.formatter = models.BasicTickFormatter(precision=1)
+        chart.yaxis.major_label_overrides = {0: "0"}
     return chart
 
 
@@ -103,7 +110,7 @@ def _binned(points: np.ndarray, count: int) -> np.ndarray:
 
 def _smoothed(figures: np.ndarray) -> np.ndarray:
     places = np.arange(len(figures))
-    weights = np.exp(-0.5 * ((places[:, None] - places) / max(len(figures) / 100, 1.2)) ** 2)
+    weights = np.exp(-0.5 * ((places[:, None] - places) / max(len(figures) / 70, 1.2)) ** 2)
     return weights @ figures / weights.sum(1)
 
 
@@ -116,7 +123,11 @@ def _mark_warmup(chart: Any, end: float, colour: str, shaded: bool) -> None:
 def _add_hover(chart: Any, renderer: Any, html: str, colour: str, mode: str) -> None:
     tip = f'<div style="border-left: 3px solid {colour}; padding-left: 6px; font: 12px {_FONT}">{html}</div>'
     formatters = {f"@{column}": "printf" for column in ("x", "y", "figure") if f"@{column}{{%" in html}
-    chart.add_tools(models.HoverTool(renderers=[renderer], tooltips=tip, formatters=formatters, mode=mode, limit=1))
+    chart.add_tools(
+        models.HoverTool(
+            renderers=[renderer], tooltips=tip, formatters=formatters, mode=mode, limit=1, show_arrow=False
+        )
+    )
 
 
 def _chart(**options: Any) -> Any:

@@ -30,6 +30,8 @@ def responses(run: Run, tokens: int) -> dict[str, Any]:
     outcomes = [number for pair in forecasts(run.details) for number in pair]
     reach = float(np.quantile(np.abs(advantages), 0.95)) if advantages else None
     return {
+        # A fresh critic has no opinion yet, so the page opens at the end of its warm-up.
+        "early": next((place for place, step in enumerate(steps[:-1]) if step["step"] > run.warmup_end), 0),
         "moments": [
             {"step": step["step"], "episodes": [_episode(each, limit) for each in step["episodes"][:_EPISODES]]}
             for step in steps

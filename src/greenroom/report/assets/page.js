@@ -18,10 +18,10 @@ function element(tag, className, text = "") {
   return Object.assign(document.createElement(tag), { className, textContent: text });
 }
 
-function short(number) {
+function short(number, digits = 3) {
   if (number == null) return "\u2013";
   const tiny = number !== 0 && Math.abs(number) < 0.001;
-  return (tiny ? number.toExponential(1) : String(Number(number.toPrecision(3)))).replace(/^-/, "\u2212");
+  return (tiny ? number.toExponential(1) : String(Number(number.toPrecision(digits)))).replace(/^-/, "\u2212");
 }
 
 function tokenElement([text, value, advantage, logprob, step], stepBefore) {
@@ -73,8 +73,8 @@ function colourBy(wanted) {
     button.disabled = !run.ranges[button.dataset.colouring];
     button.setAttribute("aria-pressed", button.dataset.colouring === colouring);
   }
-  find(".scale").hidden = !colouring;
-  [find("#low").textContent, find("#high").textContent] = (run.ranges[colouring] ?? []).map(short);
+  find(".scale").hidden = find(".legend .edge").hidden = !colouring;
+  [find("#low").textContent, find("#high").textContent] = (run.ranges[colouring] ?? []).map((end) => short(end, 2));
   find("#explanation").textContent = EXPLANATIONS[colouring] ?? "This run has logged no token details.";
   moments.forEach(drawMoment);
 }
@@ -82,7 +82,9 @@ function colourBy(wanted) {
 function showRun(place) {
   run = responses[place];
   const last = Math.max(run.moments.length - 1, 0);
-  moments.forEach((card, late) => Object.assign(find("input", card), { max: last, value: late * last, hidden: !last }));
+  moments.forEach((card, side) => {
+    Object.assign(find("input", card), { max: last, value: [run.early, last][side], hidden: !last });
+  });
   colourBy(colouring);
 }
 
