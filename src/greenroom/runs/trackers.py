@@ -7,8 +7,9 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from queue import SimpleQueue
@@ -56,6 +57,10 @@ def require_installed(config: Config) -> None:
 class Trackers:
     def __init__(self, path: Path, config: Config, steps_done: int) -> None:
         self._queues: dict[threading.Thread, SimpleQueue[Metrics | None]] = {}
+        for name in config.log.trackers:
+            # Threads that import at once can meet half-made modules. A failure comes up again in `_serve`.
+            with suppress(Exception):
+                import_module("torch.utils.tensorboard" if name == "tensorboard" else name)
         for name in dict.fromkeys(config.log.trackers):
             run = _Run(path.name, path / "trackers" / name, config.model_dump(mode="json"), steps_done)
             queue: SimpleQueue[Metrics | None] = SimpleQueue()
