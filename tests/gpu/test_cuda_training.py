@@ -25,7 +25,6 @@ def tokens(reports):
         ({"dtype": "bf16"}, ("flash", "graphs")),
         ({"dtype": "fp32"}, ("torch", "graphs")),
         ({"dtype": "bf16", "compute.kernels": "torch", "compute.decode_kernels": "torch"}, ("torch", "torch")),
-        ({"dtype": "bf16", "offload": True, "rollout.lag": 1}, ("flash", "torch")),
     ],
 )
 def test_the_choices_are_recorded_in_the_config(device, llama, settings, chosen):

@@ -17,7 +17,7 @@ class Background:
         errors: list[BaseException] = []
         thread = threading.Thread(target=self._run, args=(work, errors), name="greenroom-learner", daemon=True)
         if self._stream is not None:
-            self._stream.wait_stream(torch.cuda.current_stream())
+            self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
         thread.start()
         try:
             yield

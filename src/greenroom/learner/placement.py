@@ -46,11 +46,13 @@ class Stage:
     def _send_home(self, key: int, tensor: Tensor) -> None:
         if key not in self._homes:
             self._homes[key] = torch.empty_like(tensor, device="cpu", pin_memory=self.device.type == "cuda")
+        if tensor.is_cuda:  # at lag 1, the sampler's stream mustn't reuse this memory while ours still reads it
+            tensor.data.record_stream(torch.cuda.current_stream(self.device))
         tensor.data = self._homes[key].copy_(tensor.data, non_blocking=True)
 
     def _settle(self, role: Resident, direction: str) -> None:
         if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)  # the copies run side by side, and the host may read them next
+            torch.cuda.current_stream(self.device).synchronize()  # the host may read the copies next
         role.shards.moved()
         if self._offload:
             self.moves.append((role.name, direction))

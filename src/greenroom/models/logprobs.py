@@ -13,7 +13,7 @@ from torch import Tensor
 
 from greenroom.models.kernels import product
 
-CPU_BLOCK = 2048
+CPU_BLOCK, _GPU_BLOCK = 2048, 32768
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class _Fused(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         inputs, chosen = features.to(head.dtype), torch.zeros_like(tokens, dtype=torch.float32)
         kept, summaries = [], []
-        for words, weight, bias in head.blocks(CPU_BLOCK if features.is_cpu else len(head.weight)):
+        for words, weight, bias in head.blocks(CPU_BLOCK if features.is_cpu else _GPU_BLOCK):
             logits = tempered(head.finish(product(inputs, weight, bias, head.onednn)), temperature)
             places, here = _places(tokens, words)
             chosen += logits.gather(1, places)[:, 0] * here

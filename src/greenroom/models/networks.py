@@ -25,13 +25,13 @@ from greenroom.models.transfers import upload
 from greenroom.models.varlen import VarlenLayout
 from greenroom.world import World
 
-_HEAD_LOGITS = 2**24
+_CPU_LOGITS, _GPU_LOGITS = 2**24, 2**28
 _FEWEST_HEAD_ROWS = 256  # with fewer, the time goes on reading and writing the projection's weight and gradient
 
 
-def head_rows(vocabulary: int) -> int:
+def head_rows(vocabulary: int, device: torch.device) -> int:
     """How many tokens' logits exist at a time."""
-    return max(_HEAD_LOGITS // vocabulary, _FEWEST_HEAD_ROWS)
+    return max((_CPU_LOGITS if device.type == "cpu" else _GPU_LOGITS) // vocabulary, _FEWEST_HEAD_ROWS)
 
 
 @dataclass(frozen=True)
@@ -146,7 +146,7 @@ class PolicyNetwork(Network):
     def __init__(self, model: PreTrainedModel, compute: Compute) -> None:
         super().__init__(model, model.base_model, compute)
         config = model.config.get_text_config()
-        self.head_rows: int = head_rows(config.vocab_size)
+        self.head_rows: int = head_rows(config.vocab_size, compute.device)
         self._softcap = getattr(config, "final_logit_softcapping", None)
         self._scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
 

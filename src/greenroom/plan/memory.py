@@ -18,7 +18,7 @@ GIB = 2**30
 _FP32 = 4
 _RUNTIME_BYTES = GIB // 2  # Python and its libraries, or CUDA's context
 _KEPT_PER_WIDTH = 1.2  # numbers kept for the backward pass, per input and output of a linear layer
-_LOGIT_COPIES = 3
+_LOGIT_COPIES = 2
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,8 @@ class Footprint:
         sampling = (self.actor.parameters + cached * self.actor.cached) * self.number_bytes
         if rollout.engine == "vllm":  # the servers hold the copy and the cache
             sampling = 0
-        logits = _LOGIT_COPIES * _FP32 * self.actor.vocabulary * min(head_rows(self.actor.vocabulary), row_tokens)
+        vocabulary = self.actor.vocabulary
+        logits = _LOGIT_COPIES * _FP32 * vocabulary * min(head_rows(vocabulary, self.device), row_tokens)
         held = [self._held(self.actor, config.actor)]
         beside, between = (sampling, 0) if rollout.lag else (0, sampling)  # the passes that train
         working = [max(between, self._training(self.actor, config.actor, row_tokens) + logits)]

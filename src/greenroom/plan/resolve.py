@@ -141,8 +141,6 @@ def _fit_to_machine(config: Config, footprint: Footprint, sharers: int) -> dict[
     offload = config.offload
     if offload == "auto":
         offload = device.type != "cpu" and footprint.peak_bytes(tokens, cache_gib, offload=False) > _SAFE_SHARE * memory
-    if decode_kernels == "graphs" and offload and config.rollout.lag:
-        decode_kernels = "torch"  # a move in the learner's thread halts the device, which would spoil a recording
     needed = footprint.peak_bytes(tokens, cache_gib, offload)
     _check_room(footprint, needed, memory)
     settled: ComputeConfig = asked.model_copy(
