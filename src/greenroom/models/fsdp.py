@@ -109,10 +109,12 @@ class FullySharded(Shards):
         return laid
 
     def collect(self, tensors: Mapping[str, Tensor], spread: bool = False) -> dict[str, Tensor]:
-        kept = {}
-        for place, tensor in enumerate({id(each): each for each in tensors.values()}.values()):
-            whole = self.whole(tensor)
-            if self.world.rank == (place % self.world.size if spread else 0):
+        kept, loads = {}, [0] * (self.world.size if spread else 1)
+        # By name, since a restored optimizer lists its state in another order.
+        for tensor in {id(tensors[name]): tensors[name] for name in sorted(tensors)}.values():
+            whole, keeper = self.whole(tensor), loads.index(min(loads))
+            loads[keeper] += whole.numel()
+            if self.world.rank == keeper:
                 kept[id(tensor)] = whole.to("cpu", copy=True)
         return {name: kept[id(tensor)] for name, tensor in tensors.items() if id(tensor) in kept}
 

@@ -1,0 +1,124 @@
+"""What befalls one rank is handled by all."""
+
+import os
+import signal
+from functools import partial
+
+import pytest
+import torch
+from ranks.crew import Crew
+from ranks.jobs import assert_same_run, layer_of, on_rank, train
+from runs.toy import lines, outcome, saved, toy_trainer
+
+from greenroom.errors import InputError, RunError
+
+
+@pytest.fixture(scope="module")
+def alone(llama, tmp_path_factory):
+    return train(llama, tmp_path_factory.mktemp("alone"))
+
+
+@pytest.mark.parametrize("sizes", [(2, 1), (2, 3)])
+def test_a_run_resumes_on_another_number_of_ranks(ranks, llama, alone, tmp_path, sizes):
+    for size, until in zip(sizes, (2, None), strict=True):
+        (partial(ranks(size).do, train) if size > 1 else train)(llama, tmp_path, until=until)
+    assert lines(tmp_path / "metrics.jsonl")[1]["episodes/paused"]
+    assert_same_run(tmp_path, alone)
+
+
+def die_in_backward(trainer):
+    layer_of(trainer, "actor", 0).mlp.register_full_backward_hook(lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+
+
+def test_a_killed_rank_ends_the_others_and_a_restart_ends_as_an_unbroken_run(ranks, llama, tmp_path):
+    doomed = Crew(2)
+    survivor, dead = doomed.attempt(train, llama, tmp_path / "run", meddle=on_rank(1, 4, die_in_backward))
+    doomed.close()
+    assert (survivor.kind, dead, saved(tmp_path / "run")) == (RunError, None, ["step_2"])
+    assert "Another rank has gone" in survivor.message
+
+    restarted = Crew(2, doomed.store)  # as torchrun keeps it
+    restarted.do(train, llama, tmp_path / "run")
+    restarted.close()
+    ranks(2).do(train, llama, tmp_path / "unbroken")
+    assert outcome(tmp_path / "run") == outcome(tmp_path / "unbroken")
+
+
+def run_out_of_memory(role, layer, hook, trainer):
+    def fail(*_):
+        handle.remove()
+        raise torch.OutOfMemoryError
+
+    handle = getattr(layer_of(trainer, role, layer).mlp, hook)(fail)
+
+
+def row_tokens_after(model, folder, meddle):
+    seen = []
+    train(
+        model, folder, "compute.micro_batch_tokens=64", meddle=lambda trainer: (seen.append(trainer), meddle(trainer))
+    )
+    return {name: role.network.compute.row_tokens for name, role in seen[0]._loop.roles.items()}
+
+
+@pytest.mark.parametrize(
+    ("rank", "role", "layer", "hook"),
+    [
+        (1, "critic", 0, "register_forward_hook"),
+        (0, "actor", 1, "register_forward_hook"),
+        (1, "actor", 1, "register_full_backward_hook"),
+        (0, "critic", 0, "register_full_backward_hook"),
+    ],
+)
+def test_all_try_again_when_one_runs_out_of_memory(ranks, llama, alone, tmp_path, rank, role, layer, hook):
+    meddle = on_rank(rank, 3, partial(run_out_of_memory, role, layer, hook))
+    assert ranks(2).do(row_tokens_after, llama, tmp_path, meddle) == [{"actor": 64, "critic": 64, role: 32}] * 2
+    assert_same_run(tmp_path, alone)
+
+
+def spoil_a_gradient(trainer):
+    def spoil(module, inputs, outputs):
+        handle.remove()
+        return (inputs[0] * torch.nan,)
+
+    handle = layer_of(trainer, "actor", 0).mlp.register_full_backward_hook(spoil)
+
+
+def test_all_skip_an_update_that_is_not_finite_on_one(ranks, llama, tmp_path):
+    ranks(2).do(train, llama, tmp_path, meddle=on_rank(1, 3, spoil_a_gradient))
+    counts = [(step["actor/updates"], step["actor/skipped"]) for step in lines(tmp_path / "metrics.jsonl")]
+    assert counts[2:] == [(0, 1), (1, 0)]
+
+
+def signal_while_sampling(number, trainer):
+    engine = trainer._loop.engine
+    generate = engine.generate
+    engine.generate = lambda *arguments, **options: signal.raise_signal(number) or generate(*arguments, **options)
+
+
+@pytest.mark.parametrize(("number", "kind"), [(signal.SIGTERM, SystemExit), (signal.SIGINT, KeyboardInterrupt)])
+def test_a_signal_to_one_stops_all_after_the_step(ranks, llama, tmp_path, number, kind):
+    ends = ranks(2).attempt(train, llama, tmp_path, meddle=on_rank(1, 3, partial(signal_while_sampling, number)))
+    assert [end.kind for end in ends] == [kind, kind]
+    assert saved(tmp_path) == ["step_2", "step_3"]
+
+
+def fail_to_sample(trainer):
+    def fail(*arguments, **options):
+        raise RunError("no more samples")
+
+    trainer._loop.engine.generate = fail
+
+
+def test_an_error_in_one_ranks_sampling_reaches_all_and_the_step_before_is_saved(ranks, llama, tmp_path):
+    ends = ranks(2).attempt(train, llama, tmp_path, meddle=on_rank(1, 2, fail_to_sample))
+    assert [(end.kind, end.message) for end in ends] == [(RunError, "no more samples")] * 2
+    assert saved(tmp_path) == ["step_1"]
+
+
+def start_with_own_seed(model, folder):
+    toy_trainer(model, folder, f"seed={os.environ['RANK']}")
+
+
+def test_ranks_with_different_settings_are_refused(ranks, llama, tmp_path):
+    for end in ranks(2).attempt(start_with_own_seed, llama, tmp_path):
+        assert end.kind is InputError and "ranks 0 and 1 differ in seed" in end.message

@@ -1,0 +1,80 @@
+"""The command line on several ranks."""
+
+import io
+import json
+import signal
+import subprocess
+import sys
+from contextlib import redirect_stderr, redirect_stdout
+from types import SimpleNamespace
+
+import psutil
+import pytest
+from runs.toy import lines, saved
+
+from greenroom.cli import main
+from greenroom.errors import RunError
+from greenroom.launch.local import _job_status
+
+
+def command(*arguments):
+    with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err, pytest.raises(SystemExit) as end:
+        main(arguments)
+    return SimpleNamespace(status=end.value.code, out=out.getvalue(), err=err.getvalue())
+
+
+def test_only_the_first_rank_shows_progress_and_results(ranks, config):
+    first, second = ranks(2).do(command, "train", config)
+    assert (first.status, second.status, second.out, second.err) == (0, 0, "", "")
+    assert "step 4/4" in first.err and "on each of 2 ranks" in first.err and "Before" in first.out
+
+
+def test_ranks_share_an_evaluation(ranks, config, tmp_path):
+    arguments = "eval", config, f"data.eval={tmp_path / 'rows.jsonl'}", "eval.samples=2", "--json"
+    first, second = ranks(2).do(command, *arguments)
+    assert (json.loads(first.out), second.out) == (json.loads(command(*arguments).out), "")
+
+
+def test_an_error_that_all_ranks_meet_is_told_once(ranks, config):
+    ends = ranks(2).do(command, "train", config, "data.train=absent.jsonl")
+    assert [end.status for end in ends] == [2, 2]
+    assert "".join(end.err for end in ends).count("absent.jsonl") == 1
+
+
+def test_ranks_start_no_ranks(ranks, config):
+    for end in ranks(2).do(command, "train", config, "--nproc", "2"):
+        assert end.status == 2 and "Leave out --nproc" in end.err
+
+
+def test_nproc_listens_on_loopback_and_passes_a_signal_on(config, tmp_path):
+    launch = [sys.executable, "-m", "greenroom", "train", config, "--nproc", "2", "steps=9999", "checkpoint.every=null"]
+    with psutil.Popen(launch, stderr=subprocess.PIPE, text=True) as job:
+        try:
+            assert any(line.startswith("step 1/") for line in job.stderr)
+            sockets = [each for process in (job, *job.children()) for each in process.net_connections()]
+        finally:
+            job.send_signal(signal.SIGTERM)
+        said = job.stderr.read()
+        assert job.wait() == 143
+    assert {each.laddr.ip.removeprefix("::ffff:") for each in sockets} == {"127.0.0.1"}
+    assert said.count("Stopped by SIGTERM") == 1 and "Traceback" not in said
+    assert saved(tmp_path / "run") == [f"step_{len(lines(tmp_path / 'run/metrics.jsonl'))}"]
+
+
+@pytest.mark.parametrize(
+    ("codes", "status"),
+    [([], 0), ([1, 2], 2), ([-15, 2], 2), ([-15, 1], 1), ([143, -15], 143), ([1, 130, -15], 130), ([-2, -15], 130)],
+)
+def test_the_jobs_status_is_that_of_the_cause(codes, status):
+    assert _job_status(dict(enumerate(codes))) == status
+
+
+def test_a_killed_rank_is_named():
+    with pytest.raises(RunError, match="Rank 1 was ended by SIGKILL"):
+        _job_status({0: 1, 1: -signal.SIGKILL})
+
+
+def test_ray_is_asked_for_by_name(config, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    end = command("train", config, "--ray", "--nproc", "2")
+    assert end.status == 2 and "greenroom[ray]" in end.err

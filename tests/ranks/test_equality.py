@@ -1,0 +1,114 @@
+"""Any number of ranks gives the run that one process gives."""
+
+import pytest
+import torch
+from loops import plan_for
+from ranks.jobs import assert_same_run, train
+from runs.toy import lines, write_rows
+from tiny import save_tiny, tiny_model, tiny_tokenizer
+
+from greenroom.build import build
+from greenroom.models.critic import inspect_critic, load_critic
+from greenroom.models.loading import load_policy
+from greenroom.world import join
+
+SHORT = ("steps=3",)
+LORA = ("actor.lora={rank: 2}", "critic.lora={rank: 2}")
+COUNTER = """
+import random
+class Counter:
+    def start(self, prompt):
+        self.total = 0
+        return f"{prompt} {random.randrange(100)}"
+    def step(self, response):
+        self.total += len(response) + random.randrange(3)
+        return str(self.total), self.total % 3 - 1, self.total > 6
+    def state(self): return self.total
+    def restore(self, state): self.total = state
+"""
+
+
+@pytest.fixture
+def compare(ranks, tmp_path):
+    def compare(size, model, *overrides):
+        ranks(size).do(train, model, tmp_path / "many", *overrides)
+        assert_same_run(tmp_path / "many", train(model, tmp_path / "one", *overrides))
+        return tmp_path / "many"
+
+    return compare
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_with_a_window_also_when_some_ranks_or_all_have_nothing_finished(compare, llama, size):
+    run = compare(size, llama, "seed=3", "actor.minibatches=2")
+    finished = [step["episodes/finished"] for step in lines(run / "metrics.jsonl")]
+    assert 0 in finished and 1 in finished and max(finished) > 1
+
+
+@pytest.mark.parametrize(
+    ("size", "family", "overrides"),
+    [
+        (3, "llama", ["rollout.prompts=1"]),
+        (2, "llama", ["compute.micro_batch_tokens=8", "actor.kl_mode=loss", "actor.positive_lm_coef=0.1"]),
+        (2, "llama", [*LORA, "offload=true"]),
+        (2, "qwen2", ["offload=true", "rollout.lag=1"]),
+        (2, "mixtral", []),
+        (2, "lfm2", []),
+    ],
+    ids=["more ranks than episodes", "micro-batches", "lora", "offload, lag and a tied head", "experts", "stock path"],
+)
+def test_other_kinds_of_run(compare, tmp_path, size, family, overrides):
+    compare(size, save_tiny(tmp_path / "model", family), *SHORT, *overrides)
+
+
+def test_an_environment_and_evaluation_resume_on_other_ranks(ranks, tmp_path):
+    (tmp_path / "game.py").write_text(COUNTER)
+    model, held_out = save_tiny(tmp_path / "model", chat=True), write_rows(tmp_path / "eval.jsonl")
+    overrides = [*SHORT, f"env={tmp_path}/game.py:Counter", f"data.eval={held_out}", "eval.every=2", "eval.samples=2"]
+    ranks(2).do(train, model, tmp_path / "many", *overrides, until=2)
+    ranks(3).do(train, model, tmp_path / "many", *overrides)
+    assert_same_run(tmp_path / "many", train(model, tmp_path / "one", *overrides))
+    assert {"eval/reward", "env/turns"} <= lines(tmp_path / "many/metrics.jsonl")[-1].keys()
+
+
+def save_half(folder, stored, declared):
+    """Gemma's embeddings are scaled by the root of its width, 32, which a half type rounds."""
+    model = tiny_model("gemma2").to(stored)
+    model.save_pretrained(folder)
+    model.config.dtype = declared
+    model.config.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.mark.parametrize("overrides", [(), LORA], ids=["full", "lora"])
+def test_files_in_a_half_type(compare, tmp_path, overrides):
+    compare(2, save_half(tmp_path / "model", torch.bfloat16, torch.bfloat16), *SHORT, *overrides)
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16])
+def test_mapped_weights_keep_the_files_type_whatever_the_config_says(tmp_path, stored):
+    folder = save_half(tmp_path, stored, declared=torch.bfloat16)
+    source = inspect_critic(folder, folder)
+    for load in (
+        lambda mapped: load_policy(folder, mapped),
+        lambda mapped: load_critic(source, mapped=mapped).backbone,
+    ):
+        mapped, whole = load(True), load(False)
+        assert {each.dtype for each in mapped.parameters()} == {stored}
+        torch.testing.assert_close(dict(mapped.named_buffers()), dict(whole.named_buffers()), rtol=0, atol=0)
+        torch.testing.assert_close(mapped.float().state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
+def held_numbers(model):
+    loop = build(plan_for(model, {"actor.kl_coef": 0.1}), world=join())
+    loop.step(1)
+    loop.close()
+    roles = loop.actor, loop.critic, loop.reference
+    return [sum(role.shards.local(each).untyped_storage().nbytes() for each in role.tensors()) for role in roles]
+
+
+def test_each_of_two_ranks_holds_half_of_every_role(ranks, llama):
+    alone = held_numbers(llama)
+    for share in ranks(2).do(held_numbers, llama):
+        assert share == pytest.approx([each / 2 for each in alone], rel=0.02)
