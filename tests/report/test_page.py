@@ -75,7 +75,7 @@ def test_a_fault_that_has_passed_is_shown_with_its_steps(tmp_path, report):
         (["run"], "run/metrics.jsonl", "must name an .html file"),
         (["run"], "run/config.yaml/page.html", "Can't write"),
         (["run"] * 9, None, "room for 8 runs"),
-        (["torn"], None, "config.yaml is damaged"),
+        (["torn"], None, "not valid YAML"),
     ],
 )
 def test_bad_input_is_refused_with_its_cause(tmp_path, report, capsys, runs, out, message):

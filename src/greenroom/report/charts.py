@@ -26,23 +26,29 @@ class Curve:
     metric: str
     absent: str = "Nothing is logged yet."
     dashed: str | None = None  # a second metric, which is never smoothed
+    dashed_note: str = ""
     noisy: bool = True
     floor: float = -np.inf  # lower figures are drawn here
+    in_view: tuple[float, ...] = ()  # the axis reaches these, so that noise isn't blown up into a trend
+
+    def caption(self, runs: Sequence[Run]) -> str:
+        return self.note + (self.dashed_note if self.dashed and any(run.column(self.dashed) for run in runs) else "")
 
 
 CURVES = (
-    Curve("Reward", "training, and held-out dashed", "reward/mean", dashed="eval/reward"),
+    Curve("Reward", "mean", "reward/mean", dashed="eval/reward", dashed_note=", and held-out dashed"),
     Curve(
         "Explained variance",
         "1 is a perfect critic",
         "critic/explained_variance",
         "No critic has been measured.",
         floor=-1,
+        in_view=(0, 1),
     ),
     Curve("Response length", "tokens", "response/mean_length"),
     Curve("KL from the start", "nats a token", "actor/kl_ref", "Logged only with actor.kl_coef above 0."),
     Curve("Entropy", "nats a token", "actor/entropy"),
-    Curve("Learning rates", "actor, and critic dashed", "actor/lr", dashed="critic/lr", noisy=False),
+    Curve("Learning rates", "actor", "actor/lr", dashed="critic/lr", dashed_note=", and critic dashed", noisy=False),
 )
 
 
@@ -52,6 +58,7 @@ def curve_chart(curve: Curve, runs: Sequence[Run]) -> Any | None:
         _draw(chart, run, curve, colour, faint=0.3 if len(runs) == 1 else 0.15)
     if not chart.renderers:
         return None
+    chart.scatter([0] * len(curve.in_view), list(curve.in_view), color=None)
     for run, colour in zip(runs, COLOURS, strict=False):
         if run.warmup_end:
             _mark_warmup(chart, run.warmup_end + 0.5, GREY if len(runs) == 1 else colour, shaded=len(runs) == 1)

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from greenroom.config.document import MAX_BYTES, Bare, parse
 from greenroom.errors import InputError
 from greenroom.runs.display import flat
 from greenroom.runs.logs import Log, Record
@@ -46,8 +45,8 @@ class Run:
 
 def read_runs(folders: Sequence[Path]) -> list[Run]:
     paths = list(dict.fromkeys(folder.resolve() for folder in folders))
-    # The shortest ends of the paths that tell them apart: many runs are called `run`.
-    depth = 1
+    # Runs go by the shortest ends of their paths that tell them apart. `run` alone tells nothing.
+    depth = 2 if any(path.name == "run" for path in paths) else 1
     while len({path.parts[-depth:] for path in paths}) < len(paths):
         depth += 1
     try:
@@ -70,13 +69,18 @@ def _figures(record: Record) -> Metrics:
 
 
 def _settings(path: Path) -> dict[str, Any]:
-    try:
-        settings = yaml.safe_load(read_text(path)) if path.exists() else {}
-    except (yaml.YAMLError, RecursionError):
-        settings = None
+    settings = parse(read_text(path, MAX_BYTES), str(path)) if path.exists() else {}
     if not isinstance(settings, dict):
         raise InputError(f"{path} is damaged. Mend it, or move it away to get a report without the settings.")
-    return flat(settings)
+    return flat(_typed(settings))
+
+
+def _typed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _typed(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_typed(each) for each in value]
+    return value.typed() if isinstance(value, Bare) else value
 
 
 def _details(folder: Path) -> list[Record]:

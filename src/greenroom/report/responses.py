@@ -26,7 +26,7 @@ def responses(run: Run, tokens: int) -> dict[str, Any]:
         [number for episode in episodes for number in episode.get(name, []) if number is not None]
         for name in ("values", "advantages")
     )
-    # Values share a range with outcomes, so that a critic with no opinion looks pale.
+    # Values share a range with outcomes, so that a critic with no opinion shows as one flat colour.
     outcomes = [number for pair in forecasts(run.details) for number in pair]
     reach = float(np.quantile(np.abs(advantages), 0.95)) if advantages else None
     return {

@@ -75,7 +75,7 @@ class Log:
 
 
 def episode_record(episode: Episode, step: int, tokens: bool) -> Record:
-    record = {
+    record: Record = {
         "id": episode.id,
         "step": step,
         "row": episode.task.row,
