@@ -62,7 +62,9 @@ class PlainPPO:
             self.estimate(each)
         everything = torch.cat(list(self.advantages.values()))
         for key, advantages in self.advantages.items():
-            if config.advantage.whiten:
+            if config.advantage.whiten == "scale":
+                advantages = advantages / (everything.square().mean().sqrt() + 1e-6)
+            elif config.advantage.whiten:
                 advantages = (advantages - everything.mean()) / (everything.std(correction=0) + 1e-6)
             self.advantages[key] = advantages.clamp(-config.advantage.clamp, config.advantage.clamp).float()
 

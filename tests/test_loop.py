@@ -38,6 +38,7 @@ TIGHT_CLIPS = {"actor.clip_low": 0.02, "actor.clip_high": 0.03, "actor.dual_clip
 CASES = {
     "ppo": {},
     "window": {"rollout.window": 3},
+    "scaled advantages": {"rollout.window": 5, "advantage.whiten": "scale"},
     "kl in the reward": {"rollout.window": 4, "actor.kl_coef": 0.3, "actor.kl_mode": "reward", "advantage.gamma": 0.9},
     "every term of the loss": {
         **TIGHT_CLIPS,

@@ -1,14 +1,16 @@
 """The one loop. Plain PPO is this with no window, and the baselines are this with no critic."""
 
+import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from greenroom.algo.advantages import PerAction, extended_gae, group_baseline, trained_advantages
 from greenroom.algo.losses import kl_estimate
+from greenroom.algo.pacing import critic_is_warm
 from greenroom.config import Config
 from greenroom.errors import InputError
 from greenroom.learner.actor import Actor, Reference
@@ -18,8 +20,10 @@ from greenroom.learner.learner import Learner
 from greenroom.learner.meter import Meter
 from greenroom.rollout.engine import Engine
 from greenroom.rollout.evaluation import Evaluation
-from greenroom.rollout.pool import Pool
+from greenroom.rollout.pool import Pool, Window
 from greenroom.types import Episode, Metrics, Segment
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,7 @@ class StepReport:
     ended: list[Episode]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Loop:
     config: Config
     pool: Pool
@@ -47,23 +51,26 @@ class Loop:
         with self.meter.timing("rollout"), self.interruptible():
             window = self.pool.advance(step)
         if self.config.rollout.lag:
-            with self.background.doing(lambda: self._learn(step, window.segments)), self.meter.timing("rollout"):
+            with self.background.doing(lambda: self._learn(step, window)), self.meter.timing("rollout"):
                 ahead = self.pool.sample(step + 1)
             self.pool.hold(ahead, trained=window)
         else:
-            self._learn(step, window.segments)
+            self._learn(step, window)
         if step in self.actor.clock.steps:
             with self.meter.timing("rollout"):
                 self.engine.load(self.actor)
         self.meter.add(window.metrics)
-        return StepReport(self.meter.finish(), window.ended)
+        metrics = self.meter.finish()
+        if self.config.critic.warmup_steps == "auto" and critic_is_warm(self.config, metrics):
+            self._end_warm_up(step)
+        return StepReport(metrics, window.ended)
 
-    def _learn(self, step: int, segments: list[Segment]) -> None:
+    def _learn(self, step: int, window: Window) -> None:
         actor_trains = step in self.actor.clock.steps  # it sits out the critic's warm-up
         with self.meter.timing("reference"):
-            reference = self._reference_logprobs(segments, actor_trains)
+            reference = self._reference_logprobs(window.segments, actor_trains)
         with self.meter.timing("critic"):
-            advantages = self._estimate_and_fit_critic(step, segments)
+            advantages = self._estimate_and_fit_critic(step, window)
         with self.meter.timing("actor"):
             self.actor.take_stage()  # to train now, and to sample next
             if actor_trains:
@@ -78,6 +85,13 @@ class Loop:
     @property
     def roles(self) -> dict[str, Learner[Any]]:
         return {role.name: role for role in (self.actor, self.critic) if role is not None}
+
+    def _end_warm_up(self, step: int) -> None:
+        """From here on the run is one whose warm-up was set to this many steps, which fixes the actor's budget."""
+        critic = self.config.critic.model_copy(update={"warmup_steps": step})
+        self.config = self.config.model_copy(update={"critic": critic})
+        self.actor.clock = replace(self.actor.clock, steps=range(step + 1, self.config.steps + 1))
+        log.info("The critic's warm-up ends with step %d. The actor has %d updates.", step, self.actor.clock.budget)
 
     def _reference_logprobs(self, segments: list[Segment], actor_trains: bool) -> PerAction:
         """With `kl_mode: reward`, also charges each new action for its distance from the reference."""
@@ -94,16 +108,14 @@ class Loop:
         self.meter.add({"actor/kl_ref": torch.cat(divergences).mean().item()})
         return reference
 
-    def _estimate_and_fit_critic(self, step: int, segments: list[Segment]) -> PerAction:
+    def _estimate_and_fit_critic(self, step: int, window: Window) -> PerAction:
         """Advantages come from the critic as it stood before this step's updates."""
-        config = self.config.advantage
+        config, segments = self.config.advantage, window.segments
         if self.critic is None:
             values, advantages = PerAction(), group_baseline(segments, config.estimator)
         else:
             values, metrics = self.critic.appraise_and_fit(step, segments)
-            advantages = {
-                each: extended_gae(each, values[each], config, self.config.rollout.window) for each in segments
-            }
+            advantages = {each: extended_gae(each, values[each], config, window.size) for each in segments}
             self.meter.add(metrics)
         for segment in segments:
             segment.episode.values += values.get(segment, [])[: len(segment)]

@@ -156,13 +156,16 @@ class Trainer:
                 self._signals.leave_if_received()
 
     def _advance(self, step: int) -> State:
-        config, roles = self.config, self._loop.roles.values()
         try:
             report = self._loop.step(step)
         except Exception:
             if self._signals.failed_while_interruptible:  # no weight has changed since the boundary before
                 self._rescue()
             raise
+        config, roles = self._loop.config, self._loop.roles.values()
+        if config is not self.config:  # an `auto` warm-up has ended
+            self._plan = replace(self._plan, config=config)
+            self._store.record(config)
         state = State(
             step=step,
             config=config.model_dump(mode="json"),

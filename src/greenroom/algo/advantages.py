@@ -64,7 +64,7 @@ def trained_advantages(raw: Mapping[Segment, list[float]], config: AdvantageConf
     }
     flat = np.array([advantage for each in kept.values() for advantage in each], dtype=np.float64)
     if config.whiten and config.estimator == "gae":
-        flat = _whiten(flat)
+        flat = _scale(flat) if config.whiten == "scale" else _whiten(flat)
     if config.clamp is not None:
         flat = flat.clip(-config.clamp, config.clamp)
     ends = np.cumsum([len(each) for each in kept.values()])
@@ -81,6 +81,11 @@ def explained_variance(values: Sequence[float], targets: Sequence[float]) -> flo
 
 def _net_rewards(episode: Episode) -> list[float]:
     return [reward + penalty for reward, penalty in zip(episode.rewards, episode.penalties, strict=True)]
+
+
+def _scale(numbers: np.ndarray) -> np.ndarray:
+    """By the root mean square, which keeps every sign, and can't blow up numbers that are all alike."""
+    return numbers / (np.sqrt(np.mean(numbers**2)) + _EPSILON) if len(numbers) else numbers
 
 
 def _whiten(numbers: np.ndarray) -> np.ndarray:

@@ -43,7 +43,7 @@ def build(
         held_out = plan.eval_prompts
         return Loop(
             config=config,
-            pool=Pool(plan.prompts, stream, team, rollout, config.seed),
+            pool=Pool(plan.prompts, stream, team, config),
             engine=engine,
             actor=actor,
             critic=critic,

@@ -70,7 +70,7 @@ class Config(Section):
     @model_validator(mode="after")
     def _blocks_agree(self) -> Self:
         window, estimator = self.rollout.window, self.advantage.estimator
-        if window is not None and self.advantage.edge_tokens >= window:
+        if isinstance(window, int) and self.advantage.edge_tokens >= window:
             raise ValueError(
                 f"advantage.edge_tokens ({self.advantage.edge_tokens}) must be less than rollout.window ({window}), "
                 "or a paused segment would have nothing to train on"

@@ -27,8 +27,8 @@ class RolloutConfig(Section):
     """Episodes per prompt."""
     max_new_tokens: PositiveCount = 512
     """The most tokens sampled in one episode, over all of its windows."""
-    window: PositiveCount | None = None
-    """Tokens sampled per episode per step. `null` is plain PPO."""
+    window: PositiveCount | Auto | None = None
+    """Tokens sampled per episode per step. `null` is plain PPO, and `auto` follows the lengths seen."""
     temperature: Positive = 1.0
     """Divides the logits, in sampling and in training alike."""
     stop: StopStrings = Field(default_factory=list)
@@ -93,8 +93,9 @@ class CriticConfig(RoleConfig):
     """Passes over the episodes that finished in a step. `null` follows `actor.epochs`."""
     minibatches: PositiveCount | None = None
     """Optimizer updates per epoch. `null` follows `actor.minibatches`."""
-    warmup_steps: Count | None = None
-    """Steps in which only the critic trains. `null` is one full response's windows for a fresh head, else 0."""
+    warmup_steps: Count | Auto | None = None
+    """Steps in which only the critic trains. `null` is one full response's windows for a fresh head, else 0.
+    `auto` goes on until the critic explains some variance."""
     lr: NonNegative = 1e-5
     """The peak learning rate."""
     clip_low: NonNegative = 0.5
@@ -118,8 +119,8 @@ class AdvantageConfig(Section):
     """The value after a paused segment: its last value again, or the critic's value of all tokens so far."""
     edge_tokens: Count = 0
     """How many of a paused segment's last actions the actor's loss leaves out."""
-    whiten: bool = True
-    """Whether a step's advantages are brought to mean 0 and deviation 1."""
+    whiten: bool | Literal["scale"] = True
+    """Whether a step's advantages are brought to mean 0 and deviation 1. `scale` only divides them."""
     clamp: Positive | None = 10.0
     """Advantages are clamped to plus or minus this."""
 

@@ -7,6 +7,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from greenroom.algo.clock import Clock
+from greenroom.algo.pacing import longest_warm_up, steps_of_a_full_response
 from greenroom.config import Config
 from greenroom.data import Prompts
 from greenroom.environments.setup import Environment
@@ -46,6 +47,7 @@ class Plan:
             f"samples), up to {rollout.max_new_tokens} tokens, {window}",
             "engine": _servers(config) if rollout.engine == "vllm" else None,
             **{role: _describe(clock) for role, clock in self.clocks.items()},
+            "warm-up": self._open_warm_up(),
             "value head": self._head() or f"none: {config.advantage.estimator} needs no critic",
             "memory": f"about {self.memory_gib:.1f} GiB of {self.total_memory_gib:.1f}"
             + (f" on each of {self.ranks} ranks" if self.ranks > 1 else "")
@@ -76,6 +78,12 @@ class Plan:
             "memory_gib": round(self.memory_gib, 2),
             "total_memory_gib": round(self.total_memory_gib, 2),
         }
+
+    def _open_warm_up(self) -> str | None:
+        if self.config.critic.warmup_steps != "auto":
+            return None
+        first, last = steps_of_a_full_response(self.config.rollout), longest_warm_up(self.config)
+        return f"{first} to {last} steps, as the critic learns; the actor's updates above are for the longest"
 
     def _head_state(self) -> str:
         return "kept" if self.critic and self.critic.head_kept else "fresh"

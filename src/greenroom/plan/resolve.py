@@ -1,11 +1,11 @@
 """From a config to a plan: open the data and the rewards, inspect the models, and settle every `auto`."""
 
 import logging
-import math
 from pathlib import Path
 from typing import Any
 
 from greenroom.algo.clock import Clock
+from greenroom.algo.pacing import longest_warm_up, steps_of_a_full_response
 from greenroom.config import Config
 from greenroom.config.training import ActorConfig, ComputeConfig, CriticConfig
 from greenroom.data import open_prompts
@@ -99,8 +99,8 @@ def _settle_critic(config: Config, source: CriticSource | None) -> CriticConfig:
     critic, rollout = config.critic, config.rollout
     needed = 0
     if source and not source.head_kept and rollout.window is not None:
-        needed = math.ceil(rollout.max_new_tokens / rollout.window)
-    if critic.warmup_steps is not None and critic.warmup_steps < min(needed, config.steps):
+        needed = steps_of_a_full_response(rollout)
+    if isinstance(critic.warmup_steps, int) and critic.warmup_steps < min(needed, config.steps):
         log.warning(
             "critic.warmup_steps=%d is less than the %d steps that a full-length response takes. Until then a fresh "
             "critic can't value paused responses, and the actor may learn to cut them short.",
@@ -119,14 +119,14 @@ def _settle_critic(config: Config, source: CriticSource | None) -> CriticConfig:
 
 
 def _clocks(config: Config) -> dict[str, Clock]:
-    def clock(name: str, role: ActorConfig | CriticConfig, idle_steps: int | None) -> Clock:
-        assert role.epochs and role.minibatches and idle_steps is not None, "the config is settled"
+    def clock(name: str, role: ActorConfig | CriticConfig, idle_steps: int) -> Clock:
+        assert role.epochs and role.minibatches, "the config is settled"
         steps = range(idle_steps + 1, config.steps + 1)
         return Clock(
             name, config.seed, steps, role.epochs, role.minibatches, role.lr, role.schedule, role.lr_warmup_updates
         )
 
-    clocks = {"actor": clock("actor", config.actor, config.critic.warmup_steps)}
+    clocks = {"actor": clock("actor", config.actor, longest_warm_up(config))}
     return clocks | {"critic": clock("critic", config.critic, 0)} if config.has_critic else clocks
 
 

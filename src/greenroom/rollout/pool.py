@@ -1,22 +1,22 @@
 """The episodes that are alive: a fixed number of slots, refilled from the prompt stream as responses end."""
 
 import logging
-from collections import Counter, defaultdict
-from copy import deepcopy
-from dataclasses import asdict, dataclass, replace
+from collections import Counter, defaultdict, deque
+from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 from typing import Any
 
-from greenroom.config.training import RolloutConfig
+from greenroom.algo.pacing import REMEMBERED_LENGTHS, window_for
+from greenroom.config import Config
 from greenroom.data import Prompts, PromptStream
 from greenroom.errors import InputError
 from greenroom.rollout.player import Sampling
+from greenroom.rollout.saving import restored, saved
 from greenroom.rollout.team import Team
-from greenroom.types import Dialogue, Episode, Metrics, Segment, Status, Task
+from greenroom.types import Episode, Metrics, Segment, Status, Task
 
 log = logging.getLogger(__name__)
-
-_SAVED_LISTS = ("tokens", "actions", "steps", "logprobs", "rewards", "penalties", "values", "advantages")
 
 
 @dataclass(frozen=True)
@@ -27,13 +27,16 @@ class Window:
     ended: list[Episode]  # failed ones too
     metrics: Metrics
 
+    @property
+    def size(self) -> int:
+        return int(self.metrics.get("rollout/window", 0))
+
 
 class Pool:
-    def __init__(
-        self, prompts: Prompts, stream: PromptStream, player: Team, config: RolloutConfig, seed: int
-    ) -> None:
-        self._prompts, self._stream, self._player, self._config = prompts, stream, player, config
-        self._sampling = Sampling(seed, config.temperature, config.window, training=True)
+    def __init__(self, prompts: Prompts, stream: PromptStream, player: Team, config: Config) -> None:
+        self._prompts, self._stream, self._player = prompts, stream, player
+        self._config, self._seed, self._window_for = config.rollout, config.seed, partial(window_for, config)
+        self._lengths = deque[int](maxlen=REMEMBERED_LENGTHS if config.rollout.window == "auto" else 0)
         self._paused: list[Episode] = []
         self._started = 0
         self._task: Task | None = None  # the newest prompt, some of whose samples may still be to start
@@ -44,7 +47,7 @@ class Pool:
         if not self._config.lag:
             return self.sample(step)
         held = self._held or _saved_window(self.sample(step))
-        episodes = {saved["id"]: self._restored(saved) for saved in held["episodes"]}
+        episodes = {record["id"]: self._restored(record) for record in held["episodes"]}
         segments = [Segment(episodes[id], start) for id, start in held["segments"]]
         return Window(segments, [episodes[id] for id in held["ended"]], held["metrics"])
 
@@ -62,13 +65,16 @@ class Pool:
         free = self._config.prompts * self._config.samples - len(self._paused)
         episodes = self._paused + [self._start() for _ in range(free)]
         segments = [Segment(episode, len(episode.actions)) for episode in episodes]
-        played = self._player.play(episodes, step, self._sampling)
+        size = self._window_for(self._lengths)
+        played = self._player.play(episodes, step, Sampling(self._seed, self._config.temperature, size, training=True))
+        self._lengths += [len(episode.actions) for episode in episodes if episode.finished]
+        pace = {"rollout/decode_steps": played.decode_steps} | ({"rollout/window": size} if size else {})
         self._paused = [episode for episode in episodes if episode.status is Status.PAUSED]
         left_out = {Status.FAILED} if self._config.train_capped else {Status.FAILED, Status.CAPPED}
         return Window(
             segments=[segment for segment in segments if segment.episode.status not in left_out],
             ended=[episode for episode in episodes if episode.status is not Status.PAUSED],
-            metrics={**_means(played.figures), **_tally(segments), "rollout/decode_steps": played.decode_steps},
+            metrics={**_means(played.figures), **_tally(segments), **pace},
         )
 
     def state(self) -> dict[str, Any]:
@@ -76,14 +82,18 @@ class Pool:
             "stream": self._stream.place,
             "started": self._started,
             "row": None if self._task is None else self._task.row,
-            "paused": [_saved(episode) for episode in self._paused],
-        } | ({"held": self._held} if self._held else {})
+            "paused": [saved(episode) for episode in self._paused],
+            "lengths": list(self._lengths),
+            "held": self._held,
+        }
 
     def restore(self, state: dict[str, Any]) -> None:
         self._stream.place, self._started = state["stream"], state["started"]
         self._task = None if state["row"] is None else self._task_at(state["row"])
         self._held = state.get("held")
-        paused = [self._restored(saved) for saved in state["paused"]]
+        self._lengths.clear()
+        self._lengths += state.get("lengths", [])
+        paused = [self._restored(record) for record in state["paused"]]
         stranded = {episode for episode in paused if not self._player.can_resume(episode)}
         self._paused = [_afresh(episode) if episode in stranded else episode for episode in paused]
         if stranded:
@@ -93,14 +103,8 @@ class Pool:
                 len(stranded),
             )
 
-    def _restored(self, saved: dict[str, Any]) -> Episode:
-        episode = Episode(saved["id"], saved["id"] // self._config.samples, self._task_at(saved["row"]), [])
-        if opening := saved.get("opening"):
-            episode.open_with(opening["prompt"], opening["text"], tuple(saved["tokens"][: opening["length"]]))
-        dialogue = Dialogue(**deepcopy(saved["dialogue"])) if "dialogue" in saved else None
-        episode.status, episode.response = Status(saved.get("status", Status.PAUSED)), saved.get("response", "")
-        lists: dict[str, Any] = {name: list(saved[name]) for name in _SAVED_LISTS}
-        return replace(episode, dialogue=dialogue, **lists)
+    def _restored(self, record: dict[str, Any]) -> Episode:
+        return restored(record, self._task_at, self._config.samples)
 
     def _start(self) -> Episode:
         group, sample = divmod(self._started, self._config.samples)
@@ -117,21 +121,13 @@ class Pool:
         return task
 
 
-def _saved(episode: Episode) -> dict[str, Any]:
-    task = episode.task
-    saved = {"id": episode.id, "row": task.row, **{name: list(getattr(episode, name)) for name in _SAVED_LISTS}}
-    if episode.data_task:
-        saved["opening"] = {"prompt": task.prompt, "text": task.text, "length": len(task.ids)}
-    return saved | {"dialogue": asdict(episode.dialogue)} if episode.dialogue else saved
-
-
 def _episodes(window: Window) -> list[Episode]:
     return list(dict.fromkeys([*(segment.episode for segment in window.segments), *window.ended]))
 
 
 def _saved_window(window: Window) -> dict[str, Any]:
     return {
-        "episodes": [_saved(one) | {"status": one.status.value, "response": one.response} for one in _episodes(window)],
+        "episodes": [saved(episode) for episode in _episodes(window)],
         "segments": [[segment.episode.id, segment.start] for segment in window.segments],
         "ended": [episode.id for episode in window.ended],
         "metrics": window.metrics,

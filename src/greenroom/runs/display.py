@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 from rich.table import Column
 
+from greenroom.algo.pacing import longest_warm_up
 from greenroom.config import Config
 from greenroom.runs.logs import Log, Record
 from greenroom.runs.notices import say
@@ -85,7 +86,7 @@ def flat(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 class _Pace:
     def __init__(self, config: Config) -> None:
-        self._steps, self._warmup_steps = config.steps, config.critic.warmup_steps or 0
+        self._steps, self._warmup_steps = config.steps, longest_warm_up(config)
         self._ends = deque([time.monotonic()], maxlen=_RECENT_STEPS + 1)
 
     def describe(self, metrics: Metrics) -> str:
@@ -93,7 +94,8 @@ class _Pace:
         seconds_a_step = (self._ends[-1] - self._ends[0]) / (len(self._ends) - 1)
         left = timedelta(seconds=round(seconds_a_step * (self._steps - metrics["step"])))
         line = f"{metrics['tokens/sampled'] / metrics['time/step']:,.0f} tokens/s  {left} left"
-        return f"{line}  warm-up" if metrics["step"] <= self._warmup_steps else line
+        warming_up = metrics["step"] <= self._warmup_steps and not metrics["actor/updates"]  # `auto` may end it early
+        return f"{line}  warm-up" if warming_up else line
 
 
 class _Trend:

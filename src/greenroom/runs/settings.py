@@ -50,7 +50,7 @@ def for_resume(config: Config, checkpoint: Checkpoint) -> Config:
     origin = config.model if old.model == saved.model else old.model
     if config.has_critic and critic.model not in (None, origin):
         log.warning("critic.model=%s has no effect: the critic resumes from the checkpoint.", critic.model)
-    warmup_steps = old.warmup_steps if critic.warmup_steps is None else critic.warmup_steps
+    warmup_steps = old.warmup_steps if critic.warmup_steps in (None, "auto") else critic.warmup_steps
     kept = {"model": origin, "head": old.head, "warmup_steps": warmup_steps}
     return config.model_copy(update={"critic": critic.model_copy(update=kept)})
 
@@ -114,7 +114,7 @@ def _shown(value: Any) -> str:
 
 
 def _flat(config: Config) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in config.model_dump(mode="json").items():
         if isinstance(value, dict) and name != "reward":
             flat |= {f"{name}.{key}": setting for key, setting in value.items()}

@@ -1,0 +1,47 @@
+"""The rules behind `rollout.window: auto` and `critic.warmup_steps: auto`."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean
+
+from greenroom.config import Config
+from greenroom.config.training import RolloutConfig
+from greenroom.types import Metrics
+
+REMEMBERED_LENGTHS = 512
+_WINDOW_GRAIN = 8
+
+_EXPLAINED_ENOUGH = 0.1
+_FEWEST_JUDGED = 8  # episodes; with fewer, explained variance is mostly noise
+_MOST_EXTRA_STEPS = 20
+
+
+def window_for(config: Config, lengths: Sequence[int]) -> int | None:
+    """This step's window, given the lengths of the latest finished responses."""
+    if config.rollout.window != "auto":
+        return config.rollout.window
+    if not lengths:  # one whole step shows the tail, and gives the critic a first lesson that doesn't favour the short
+        return config.rollout.max_new_tokens
+    wanted = max(fmean(lengths), 2 * config.advantage.edge_tokens)
+    window = math.ceil(wanted / _WINDOW_GRAIN) * _WINDOW_GRAIN
+    # With no long tail, a pause saves less than reading the prefixes again costs.
+    return window if max(lengths) > 2 * window else config.rollout.max_new_tokens
+
+
+def steps_of_a_full_response(rollout: RolloutConfig) -> int:
+    """At the start of a run."""
+    return math.ceil(rollout.max_new_tokens / rollout.window) if isinstance(rollout.window, int) else 1
+
+
+def longest_warm_up(config: Config) -> int:
+    if config.critic.warmup_steps == "auto":
+        return steps_of_a_full_response(config.rollout) + _MOST_EXTRA_STEPS
+    return config.critic.warmup_steps or 0
+
+
+def critic_is_warm(config: Config, metrics: Metrics) -> bool:
+    """A step's explained variance is measured before its updates, so on episodes that the critic hasn't seen."""
+    explains = metrics.get("critic/explained_variance", 0) >= _EXPLAINED_ENOUGH
+    judged = metrics["episodes/finished"] >= min(_FEWEST_JUDGED, config.rollout.prompts * config.rollout.samples)
+    due = metrics["step"] >= steps_of_a_full_response(config.rollout)
+    return (due and judged and explains) or metrics["step"] >= longest_warm_up(config)

@@ -1,0 +1,29 @@
+"""Episodes as the JSON that a checkpoint holds. A task is saved as its row, and read again from the data."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import asdict, replace
+from typing import Any
+
+from greenroom.types import Dialogue, Episode, Status, Task
+
+_LISTS = ("tokens", "actions", "steps", "logprobs", "rewards", "penalties", "values", "advantages")
+
+
+def saved(episode: Episode) -> dict[str, Any]:
+    task = episode.task
+    record = {"id": episode.id, "row": task.row, **{name: list(getattr(episode, name)) for name in _LISTS}}
+    if episode.status is not Status.PAUSED:
+        record |= {"status": episode.status.value, "response": episode.response}
+    if episode.data_task:
+        record["opening"] = {"prompt": task.prompt, "text": task.text, "length": len(task.ids)}
+    return record | {"dialogue": asdict(episode.dialogue)} if episode.dialogue else record
+
+
+def restored(record: dict[str, Any], task_at: Callable[[int], Task], samples: int) -> Episode:
+    episode = Episode(record["id"], record["id"] // samples, task_at(record["row"]), [])
+    if opening := record.get("opening"):
+        episode.open_with(opening["prompt"], opening["text"], tuple(record["tokens"][: opening["length"]]))
+    episode.status, episode.response = Status(record.get("status", Status.PAUSED)), record.get("response", "")
+    dialogue = Dialogue(**deepcopy(record["dialogue"])) if "dialogue" in record else None
+    return replace(episode, dialogue=dialogue, **{name: list(record[name]) for name in _LISTS})

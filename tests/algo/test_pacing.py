@@ -1,0 +1,74 @@
+"""`rollout.window: auto` and `critic.warmup_steps: auto`."""
+
+import json
+
+import pytest
+from loops import PROMPTS, loop_for, run, same, settings_for, weights
+from safetensors.torch import load_file
+
+from greenroom import Trainer
+from greenroom.algo.pacing import critic_is_warm, window_for
+from greenroom.config import load_config
+
+AUTO = {"rollout.window": "auto", "critic.warmup_steps": "auto", "rollout.max_new_tokens": 60, "rollout.prompts": 8}
+
+
+def config(**settings):
+    return load_config(settings_for("any", AUTO | {key.replace("__", "."): each for key, each in settings.items()}))
+
+
+def by_prompt(prompt):
+    """Known from the first token on, so a critic soon explains it."""
+    return float("what" in prompt)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "edge", "window"),
+    [([], 0, 60), ([5] * 9 + [50], 0, 16), ([1] * 99 + [50], 0, 8), ([20, 30, 40], 0, 60), ([1] * 99 + [50], 9, 24)],
+)
+def test_the_window_is_about_the_mean_length_where_there_is_a_tail(lengths, edge, window):
+    assert window_for(config(advantage__edge_tokens=edge), lengths) == window
+
+
+@pytest.mark.parametrize(
+    ("step", "explained", "finished", "warm"),
+    [
+        (5, 0.9, 16, False),
+        (6, 0.9, 16, True),
+        (6, 0.05, 16, False),
+        (6, 0.9, 3, False),
+        (25, 0, 0, False),
+        (26, 0, 0, True),
+    ],
+)
+def test_warm_up_ends_on_evidence_between_its_two_limits(step, explained, finished, warm):
+    metrics = {"step": step, "critic/explained_variance": explained, "episodes/finished": finished}
+    assert critic_is_warm(config(rollout__window=10), metrics) == warm
+
+
+def test_an_auto_warm_up_gives_the_run_that_its_length_would_have_given(llama):
+    settings = {**AUTO, "steps": 8, "actor.schedule": "linear", "critic.lr": 1e-2}
+    auto = loop_for(llama, settings, reward=by_prompt)
+    reports, length = run(auto), auto.config.critic.warmup_steps
+    assert 1 < length < 7 and [each.metrics["actor/updates"] for each in reports] == [0] * length + [1] * (8 - length)
+    assert reports[0].metrics["episodes/paused"] == 0 < reports[-1].metrics["episodes/paused"]
+    fixed = loop_for(llama, {**settings, "critic.warmup_steps": length}, reward=by_prompt)
+    run(fixed)
+    assert same(weights(auto.actor), weights(fixed.actor))
+
+
+@pytest.mark.parametrize("lag", [0, 1])
+def test_both_settings_resume_exactly(llama, tmp_path, lag):
+    def train(name, sittings):
+        settings = {**AUTO, "steps": 7, "actor.schedule": "linear", "critic.lr": 1e-2, "rollout.lag": lag}
+        config = settings_for(llama, {**settings, "output_dir": str(tmp_path / name)})
+        for steps in sittings:
+            with Trainer(config, reward=by_prompt, data=PROMPTS) as trainer:
+                for _ in range(steps):
+                    trainer.step()
+        assert load_config(tmp_path / name / "config.yaml").critic.warmup_steps < 7
+        lines = (tmp_path / name / "episodes.jsonl").read_text().splitlines()
+        return list(map(json.loads, lines)), load_file(tmp_path / name / "actor" / "model.safetensors")
+
+    (episodes, actor), (resumed_episodes, resumed_actor) = train("whole", [7]), train("pieces", [1] * 7)
+    assert episodes == resumed_episodes and same(actor, resumed_actor)
