@@ -6,7 +6,7 @@ Finished runs are kept in the folder, so the study can be stopped and started ag
 import argparse
 import math
 from dataclasses import dataclass
-from itertools import product
+from itertools import pairwise, product
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -80,7 +80,7 @@ def final_reward(curve: Curve) -> float:
 
 def cost_of(target: float, curve: Curve, cost: str) -> float:
     """What the run had spent when its reward first rose through the target."""
-    for before, after in zip(curve, curve[1:], strict=False):
+    for before, after in pairwise(curve):
         if after["reward"] >= target:
             return float(np.interp(target, [before["reward"], after["reward"]], [before[cost], after[cost]]))
     return math.inf

@@ -1,0 +1,31 @@
+# SmolLM2 gets better at one-step word problems. `greenroom eval config.yaml` gives the score that it starts from.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+output_dir: run
+steps: 24
+
+data:
+  train: train.jsonl # from make_problems.py
+  eval: eval.jsonl
+
+reward: math
+
+rollout:
+  prompts: 8
+  samples: 4
+  max_new_tokens: 64
+  window: 32
+
+actor:
+  lr: 2.0e-5
+  positive_lm_coef: 1.0 # a right answer teaches all of its tokens, also those of earlier windows
+
+critic:
+  lr: 2.0e-5
+
+advantage:
+  lam: 1.0
+  cut: critic
+  whiten: false
+
+eval:
+  temperature: 1.0 # 0 gives the greedy score
