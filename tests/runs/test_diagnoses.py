@@ -77,6 +77,10 @@ def test_a_task_that_is_solved_is_no_fault():
     history, rng = History(lag=0), random.Random(0)
     for step in range(1, 80):
         explained = 0.5 if step < 30 else rng.uniform(-1, 0)  # only noise is left to explain
-        figures = {"reward/mean": min(step / 30, 1), "critic/explained_variance": explained}
+        figures = {
+            "reward/mean": min(step / 30, 1),
+            "critic/explained_variance": explained,
+            "actor/entropy": 0.1 / step,
+        }
         history.add({"step": step, "episodes/finished": 16, "actor/updates": 1, **figures})
         assert diagnose(history) == []

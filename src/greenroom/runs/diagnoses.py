@@ -13,7 +13,7 @@ _STEPS, _CRITIC_STEPS, _FEW_STEPS = 10, 20, 3
 _FEWEST_EPISODES = 20
 _LEAST_EXPLAINED = 0.05
 _MANY_PAUSED = 0.25
-_LOW_ENTROPY, _LOW_SHARE_OF_FIRST_ENTROPY = 0.05, 0.1
+_LOW_ENTROPY, _ENTROPY_FALL = 0.05, 0.2  # a model that starts out nearly certain has nothing to lose
 _HIGH_KL = 2.0
 _WIDE_GAP, _WIDE_GAP_WITH_LAG = 0.05, 0.5
 
@@ -124,7 +124,7 @@ def _collapsed_entropy(history: History) -> Diagnosis | None:
     if not (entropies := history.last(_FEW_STEPS, "actor/entropy")):
         return None
     first, now = history.first("actor/entropy")[0], max(entropies)
-    if now >= min(_LOW_ENTROPY, _LOW_SHARE_OF_FIRST_ENTROPY * first):
+    if now >= min(_LOW_ENTROPY, first - _ENTROPY_FALL):
         return None
     return Diagnosis(
         "Entropy has collapsed",
