@@ -6,6 +6,7 @@ python benchmarks/ranks.py nodes      two torchrun nodes, in network namespaces 
 """
 
 import argparse
+import ctypes
 import os
 import signal
 import subprocess
@@ -17,6 +18,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 os.environ["OMP_NUM_THREADS"] = "1"
+sys.path.pop(0)  # this folder, where `ranks` means this file
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import psutil
@@ -40,6 +42,7 @@ def held(model: str) -> str:
     """Tensors are counted after a step. The system's figure is for loading the roles, and leaves out mapped files."""
 
     def anonymous() -> int:
+        ctypes.CDLL(None).malloc_trim(0)  # or what the start-up check has freed would count
         info = psutil.Process().memory_info()
         return info.rss - info.shared
 

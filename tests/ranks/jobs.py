@@ -61,9 +61,9 @@ def assert_same_run(found, expected):
     files = sorted(path.relative_to(expected) for path in expected.glob("*/*.safetensors"))
     assert files and files == sorted(path.relative_to(found) for path in found.glob("*/*.safetensors"))
     for file in files:
-        # Adam divides a gradient by its own size, so one that is all rounding can move its weight by up to the rate.
+        # Adam divides a gradient by its size, so one that is all rounding can move its weight by the rate, either way.
         gaps = (_numbers([found / file]) - _numbers([expected / file])).abs()
-        assert gaps.quantile(0.999) < _RATE / 100 and gaps.max() < _RATE, (file, gaps.quantile(0.999), gaps.max())
+        assert gaps.quantile(0.999) < _RATE / 100 and gaps.max() < 2 * _RATE, (file, gaps.topk(5).values)
         # Its first moments have no such division, and show a fault in any gradient.
         parts = f"checkpoints/step_{last}/{file.parent}_optimizer*.safetensors"
         error = relative_error(*(_numbers(run.glob(parts), ".exp_avg") for run in (found, expected)))
