@@ -1,8 +1,10 @@
-import json
 import random
+import sys
 
 import pytest
 import torch
+from models.critic.checkpoints import edit_json, train_adapter
+from peft import LoraConfig, get_peft_model
 from tiny import ALPHABET, tiny_config, tiny_tokenizer
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
@@ -101,8 +103,7 @@ def test_a_checkpoint_with_no_trained_head_is_refused_whatever_its_config_claims
     torch.manual_seed(0)
     AutoModelForSequenceClassification.from_config(tiny_config(num_labels=1)).model.save_pretrained(tmp_path)
     tiny_tokenizer().save_pretrained(tmp_path)
-    config = tmp_path / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"architectures": None}))
+    edit_json(tmp_path, architectures=None)
     with pytest.raises(InputError, match=r"lacks score.weight.*no trained scoring head"):
         scorer({"model": str(tmp_path)})
 
@@ -112,3 +113,41 @@ def test_memory_is_estimated_without_weights(tmp_path, find):
     config.save_pretrained(tmp_path)
     parameters = AutoModelForSequenceClassification.from_config(config).parameters()
     assert find({"model": str(tmp_path)}).model_bytes == sum(one.nbytes for one in parameters)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize("base", ["language model", "classifier", "classifier in the same folder"])
+def test_an_adapter_scores_as_peft_does_and_no_module_that_it_names_is_imported(
+    tmp_path, llama, scorer, ended, totals, monkeypatch, base
+):
+    adapter, start = tmp_path / "adapter", llama
+    if base != "language model":
+        start = str(adapter if "same" in base else tmp_path / "base")
+        save_judge(start, tiny_config(num_labels=1))
+    tokenizer = tiny_tokenizer(alphabet=ALPHABET if start == llama else ALPHABET[::-1])
+    lora = LoraConfig(r=2, target_modules=["q_proj", "up_proj"], task_type="SEQ_CLS", init_lora_weights=False)
+    model = get_peft_model(AutoModelForSequenceClassification.from_pretrained(start, num_labels=1), lora).eval()
+    for parameter in model.parameters():
+        parameter.data += 0.1 * parameter.requires_grad * torch.randn_like(parameter)
+    model.save_pretrained(adapter)
+    (tmp_path / "named_by_judge.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    edit_json(adapter, "adapter_config.json", megatron_config={"num_layers": 2}, megatron_core="named_by_judge")
+
+    expected = model(torch.tensor([tokenizer.encode("say:fine")])).logits.item()
+    assert totals(scorer({"model": str(adapter)}), [ended("fine")]) == pytest.approx([expected], abs=1e-5)
+    assert "named_by_judge" not in sys.modules
+
+
+def test_an_adapter_with_no_head_on_a_language_model_is_refused(tmp_path, llama, find):
+    train_adapter(tmp_path, llama, LoraConfig(r=2, target_modules=["q_proj"]), AutoModelForSequenceClassification)
+    with pytest.raises(InputError, match="no trained scoring head"):
+        find({"model": str(tmp_path)})
+
+
+@pytest.mark.parametrize("setting", ["attn_implementation", "experts_implementation"])
+def test_kernels_that_a_config_names_are_not_looked_for(tmp_path, scorer, ended, totals, setting):
+    direct = save_judge(tmp_path, tiny_config("mixtral", num_labels=1))
+    edit_json(tmp_path, **{setting: "unknown"})
+    scores = totals(scorer({"model": str(tmp_path)}), [ended("fine")])
+    assert scores == pytest.approx([direct("say:fine").item()], abs=1e-5)

@@ -1,6 +1,7 @@
 """A reward model: a sequence classifier that reads the prompt and the response as text, with its own tokenizer."""
 
 import contextlib
+import copy
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,12 +11,16 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from greenroom.errors import InputError
-from greenroom.models.loading import context_length, load_config, load_tokenizer, quiet_transformers
+from greenroom.models.formats.adapter import base_of, merge_into_policy, open_adapter
+from greenroom.models.formats.checkpoint import StoredAdapter, read_all
+from greenroom.models.formats.files import list_tensors
+from greenroom.models.loading import context_length, load_architecture, load_tokenizer, quiet_transformers
 from greenroom.rewards.foreign.calling import Failure
 from greenroom.rewards.verdicts import Verdict
 from greenroom.types import Episode
 
 _BATCH_TOKENS = 4096
+_HEADS = ("score.weight", "classifier.weight", "classifier.out_proj.weight")
 _UNTRAINED = "With no trained scoring head its rewards would be noise: name a reward model or a sequence classifier."
 
 
@@ -24,18 +29,43 @@ class ModelFacts:
     """What the config of a reward model says."""
 
     source: str
+    config: Any
+    adapter: StoredAdapter | None
     label: int | None  # the output whose probability is the reward; None for a head of one score
     bytes: int
 
 
 def read_model(source: str, label: str | int | None) -> ModelFacts:
-    config = load_config(source)
-    if config.architectures and not any(name.endswith("ForSequenceClassification") for name in config.architectures):
+    config, adapter = load_architecture(source), open_adapter(source)
+    config._attn_implementation = config._experts_implementation = None  # these can name code on the hub
+    if adapter and (head := next((adapter.tensors[key] for key in _HEADS if key in adapter.tensors), None)):
+        config.num_labels = head.shape[0]  # its base may be a language model
+    elif config.architectures and not any(name.endswith("ForSequenceClassification") for name in config.architectures):
         raise InputError(f"the reward model {source} is a {config.architectures[0]}. {_UNTRAINED}")
-    with _refusing(source), torch.device("meta"):
-        shell = AutoModelForSequenceClassification.from_config(config, trust_remote_code=False)
+    with _refusing(source):
+        numbers = sum(one.numel() for one in _shell(config).parameters())
     size = _dtype(config, "cuda" if torch.cuda.is_available() else "cpu").itemsize
-    return ModelFacts(source, _output(source, config, label), size * sum(one.numel() for one in shell.parameters()))
+    return ModelFacts(source, config, adapter, _output(source, config, label), size * numbers)
+
+
+def _shell(config: Any) -> Any:
+    with torch.device("meta"):
+        return AutoModelForSequenceClassification.from_config(copy.deepcopy(config), trust_remote_code=False)
+
+
+def _load(facts: ModelFacts, dtype: torch.dtype) -> Any:
+    # Given a folder, transformers would apply an adapter that it finds there, and import any module that this names.
+    shell, tensors = _shell(facts.config), list_tensors(base_of(facts.source))
+    if facts.adapter:
+        tensors |= {key: facts.adapter.tensors[key] for key in shell.state_dict() if key in facts.adapter.tensors}
+    model, report = type(shell).from_pretrained(
+        None, config=shell.config, state_dict=read_all(tensors), dtype=dtype, output_loading_info=True
+    )
+    if report["missing_keys"]:
+        raise InputError(f"the reward model {facts.source} lacks {min(report['missing_keys'])}. {_UNTRAINED}")
+    if facts.adapter:
+        merge_into_policy(facts.adapter, model)
+    return model
 
 
 def _output(source: str, config: Any, label: str | int | None) -> int | None:
@@ -63,6 +93,8 @@ def _refusing(source: str) -> Iterator[None]:
     try:
         with quiet_transformers(), torch.random.fork_rng(devices=[]):
             yield
+    except (InputError, MemoryError):
+        raise
     except Exception as error:  # the hub and each format of weights have errors of their own
         reason = str(error).strip().partition("\n")[0]
         raise InputError(f"can't load {source} as a reward model: {reason}") from error
@@ -73,13 +105,8 @@ class RewardModel:
         self._label = facts.label
         self._tokenizer = load_tokenizer(facts.source)
         self._tokenizer.truncation_side = "left"
-        dtype = _dtype(load_config(facts.source), device)
         with _refusing(facts.source):
-            model, report = AutoModelForSequenceClassification.from_pretrained(
-                facts.source, dtype=dtype, output_loading_info=True, trust_remote_code=False
-            )
-        if report["missing_keys"]:
-            raise InputError(f"the reward model {facts.source} lacks {min(report['missing_keys'])}. {_UNTRAINED}")
+            model = _load(facts, _dtype(facts.config, device))
         self._model = model.to(device).eval().requires_grad_(False)
         self._config = model.config.get_text_config()
         self._pad = getattr(self._config, "pad_token_id", None)

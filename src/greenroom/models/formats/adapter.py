@@ -92,7 +92,8 @@ def merge_into_policy(adapter: StoredAdapter, model: Any) -> None:
     check_base(adapter.name, sample_of(model.base_model))
     holder = model.base_model if _without_prefix(adapter, model.base_model) else model
     inputs, outputs = model.get_input_embeddings(), model.get_output_embeddings()
-    untie = outputs.weight is inputs.weight and _adapts(adapter, _prefixes(holder, inputs, outputs))
+    tied = outputs is not None and outputs.weight is inputs.weight  # a reward model has no outputs of that kind
+    untie = tied and _adapts(adapter, _prefixes(holder, inputs, outputs))
     wrapped = _wrap(adapter, holder)
     if untie:  # or else a merge would add the changes of both to their one weight
         outputs.weight = torch.nn.Parameter(inputs.weight.detach().clone())
