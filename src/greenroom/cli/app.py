@@ -20,9 +20,10 @@ from greenroom.runs.notices import notices_shown
 from greenroom.text import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(train)
-app.command()(plan)
-app.command("eval")(evaluate)
+_TAKES_SETTINGS = {"ignore_unknown_options": True}  # so that `config_from` can explain a setting typed as an option
+app.command(context_settings=_TAKES_SETTINGS)(train)
+app.command(context_settings=_TAKES_SETTINGS)(plan)
+app.command("eval", context_settings=_TAKES_SETTINGS)(evaluate)
 app.command()(export)
 app.command()(report)
 app.command()(convert)

@@ -1,5 +1,6 @@
 """`[CONFIG.yaml] [key=value ...]`, as several commands take it."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -21,6 +22,11 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 def config_from(arguments: list[str] | None) -> Config:
     arguments = arguments or []
+    if option := next((argument for argument in arguments if re.match(r"--?[A-Za-z]", argument)), None):
+        raise InputError(
+            f"there is no option {option.partition('=')[0]}: a setting is key=value with no dashes, as in steps=10, "
+            "and a config file is named alone. See --help"
+        )
     files = [argument for argument in arguments if _names_a_file(argument)]
     overrides = [argument for argument in arguments if argument not in files]
     if len(files) > 1 or (files and files[0] != arguments[0] and not _is_config(files[0])):

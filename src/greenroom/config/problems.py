@@ -1,6 +1,7 @@
 """Says in plain words what is wrong with a config."""
 
 import json
+import re
 from collections import defaultdict
 from difflib import SequenceMatcher, get_close_matches
 from typing import Any
@@ -47,9 +48,11 @@ def unknown_key(path: KeyPath, schema: Shape) -> str:
     block, name = path[:-1], str(path[-1])[:80]
     siblings = [dotted((*block, sibling)) for sibling in schema.at(*block).fields]
 
+    meant = re.sub(r"learning[-_ ]?rate", "lr", name.lower())  # too far apart for their letters to tell
+
     def likeness(key: str) -> float:
-        own = SequenceMatcher(None, name.lower(), key.rpartition(".")[2]).ratio()
-        whole = 0 if block else SequenceMatcher(None, name.lower(), key.replace(".", "_")).ratio()
+        own = SequenceMatcher(None, meant, key.rpartition(".")[2]).ratio()
+        whole = 0 if block else SequenceMatcher(None, meant, key.replace(".", "_")).ratio()
         return max(own, whole) + (0.15 if key in siblings else 0)
 
     scores = {key: likeness(key) for key in [*siblings, *dict(schema.settings())]}
@@ -88,5 +91,7 @@ def _problem(path: KeyPath, details: list[ErrorDetails], schema: Shape) -> str:
         return f"{key} takes at most {kinds['too_long']['ctx']['max_length']} items, not {show(value)}"
     if not shape.describe():
         return f"{key}: {details[0]['msg']}"
+    if shape.is_block:
+        return f"{key} must be {shape.describe()}, not {show(value)}; its keys are {', '.join(shape.fields)}"
     close = get_close_matches(value[:80], list(map(str, shape.choices)), n=1) if isinstance(value, str) else []
     return f"{key} must be {shape.describe()}, not {show(value)}" + (f"; did you mean {close[0]}?" if close else "")
