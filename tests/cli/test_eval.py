@@ -37,3 +37,16 @@ def test_of_a_folders_splits_the_held_out_one_is_scored(evaluate, more):
     Path("set/train.csv").write_text("prompt,answer\na,0\n")
     Path("set/test.csv").write_text("prompt,answer\nb,1\n")
     assert json.loads(evaluate("data.eval=set", *more, "--json").out)["eval/reward"] == 1
+
+
+@pytest.mark.parametrize("train", ["missing.csv", "no_answers.txt"])
+def test_the_training_data_plays_no_part(evaluate, train):
+    Path("no_answers.txt").write_text("a\n")
+    assert json.loads(evaluate("data.eval=held_out.csv", f"data.train={train}", "--json").out)["eval/reward"] == 0.75
+
+
+def test_it_says_which_model_is_scored_and_where_the_trained_one_is(evaluate, llama):
+    Path("run/actor").mkdir(parents=True)
+    notices = evaluate("data.eval=held_out.csv", "output_dir=run").err
+    assert f"Scoring {llama} on 4 rows" in notices
+    assert f"add model={Path('run/actor').absolute()}" in notices

@@ -34,3 +34,30 @@ def test_a_broken_row_is_status_2(plan):
     result = plan("data.train=broken.jsonl")
     assert (result.status, result.out) == (2, "")
     assert "broken.jsonl, line 3" in result.err
+
+
+@pytest.mark.parametrize(
+    ("content", "fault"), [("question\n2+2=\n", "needs an answer"), ("question,answer\n,4\n", "Every prompt is empty")]
+)
+def test_held_out_data_that_could_not_be_scored_is_refused_before_training(plan, content, fault):
+    Path("held_out.csv").write_text(content)
+    result = plan("data.eval=held_out.csv")
+    assert result.status == 2
+    assert result.err.count("error: data.eval: ") == 1 and fault in result.err
+
+
+@pytest.mark.parametrize(
+    ("mistake", "advice"),
+    [
+        (["--steps", "3"], "no option --steps: a setting is key=value"),
+        (["--actor.lr=1e-5"], "no option --actor.lr: a setting is key=value"),
+        (["actor.learning_rate=1e-5"], "the nearest is actor.lr"),
+        (["learning_rate=1e-5"], "the nearest is actor.lr or critic.lr"),
+        (["actor.lora=16"], "its keys are rank, alpha"),
+        (["data=sums.csv"], "its keys are train, eval"),
+    ],
+)
+def test_a_habit_from_another_tool_is_told_our_way(plan, mistake, advice):
+    result = plan(*mistake)
+    assert result.status == 2
+    assert advice in result.err and "warmup" not in result.err

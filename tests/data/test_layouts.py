@@ -105,3 +105,17 @@ def test_a_template_fills_columns_once_and_leaves_other_braces(read, template, p
 def test_a_template_rewrites_the_users_last_message(read):
     found = read([{"messages": ANSWERED}], template="{messages} be brief")
     assert found == [([{"role": "user", "content": f"{QUESTION} be brief"}], ANSWER)]
+
+
+@pytest.mark.parametrize(
+    ("row", "template", "column", "origin"),
+    [
+        ({"question": "a"}, None, "question", "prompt in 'question';"),
+        ({"low": 1, "high": 2}, "{low} to {high}", None, "prompt from data.template with 'low', 'high';"),
+        ({"messages": ANSWERED}, "{messages} be brief", "messages", "prompt from data.template with 'messages';"),
+    ],
+)
+def test_the_summary_says_where_the_prompt_comes_from(prompts_of, row, template, column, origin):
+    prompts = prompts_of([row], template=template)
+    assert prompts.prompt_column == column
+    assert origin in prompts.describe()

@@ -187,3 +187,38 @@ def test_the_shipped_example_trains_and_evaluates(chat_model, tmp_path, monkeypa
     assert json.loads(capsys.readouterr().out)["eval/prompts"] == 8
     last = json.loads(Path("guess/runs/guess/metrics.jsonl").read_text().splitlines()[-1])
     assert last["env/turns"] > 1 and last["episodes/failed"] == 0
+
+
+PROMPTLESS = """
+class Env:
+    def start(self, high, answer):
+        return f"up to {high + answer}" if high else None
+
+    def step(self, response):
+        return "more", 1.0, False
+
+    state = restore = lambda *_: {}
+"""
+
+
+def test_rows_need_no_prompt_where_start_writes_one(code, chat_model, tmp_path, caplog):
+    rows = [{"high": high, "answer": 10} for high in range(8)]
+    settings = settings_for(chat_model, {"env": code(PROMPTLESS), "rollout.window": 4, "steps": 8})
+    settings["data"] = {"shuffle": False}
+
+    def episodes(name, *stops):
+        for steps in stops:
+            greenroom.train(settings | {"output_dir": str(tmp_path / name), "steps": steps}, data=rows)
+        return [json.loads(line) for line in (tmp_path / name / "episodes.jsonl").read_text().splitlines()]
+
+    unbroken = episodes("unbroken", 8)
+    assert {one["row"] for one in unbroken if one["end"] == "failed"} == {0}
+    assert "returned None, and the data has no prompt" in caplog.text
+    assert all(f"up to {one['row'] + 10}" in str(one["prompt"]) for one in unbroken if one["row"])
+    assert episodes("resumed", 4, 8) == unbroken
+
+
+def test_rows_need_a_prompt_where_there_is_no_start(code, chat_model, tmp_path):
+    settings = settings_for(chat_model, {"env": code("class Env:\n    def step(self, response): pass")})
+    with pytest.raises(greenroom.InputError, match="holds the prompt"):
+        greenroom.train(settings | {"output_dir": str(tmp_path / "run")}, data=[{"high": 1}])

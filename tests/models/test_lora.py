@@ -183,8 +183,10 @@ def test_adapters_train_in_half_precision_and_stay_fp32(llama, dtype):
 def test_a_run_resumes_exactly_and_says_nothing_more_of_a_fresh_head(llama, first_run, tmp_path, caplog):
     run_toy(llama, tmp_path, *OVERRIDES, until=3)
     caplog.clear()
+    caplog.set_level("INFO", "greenroom")
     assert outcome(run_toy(llama, tmp_path, *OVERRIDES)) == outcome(first_run)
-    assert "fresh value head" not in caplog.text
+    assert "value head kept" in caplog.text
+    assert "fresh" not in caplog.text
 
 
 def test_a_base_that_has_changed_is_refused(llama, tmp_path):

@@ -106,3 +106,22 @@ def test_only_paths_are_anchored(tmp_path):
         {"model": f"{tmp_path}/judge"},
         {"model": f"{tmp_path}/later"},
     ]
+
+
+@pytest.mark.parametrize(
+    ("reward", "blind"),
+    [
+        (lambda prompt, answer: 0, True),
+        (lambda prompt, output: 0, True),
+        (lambda prompts, solution: 0, True),
+        (lambda prompt, completion: 0, False),
+        (lambda prompt, **columns: 0, False),
+        (lambda prompts, **columns: 0, False),
+        (lambda solution_strs: 0, False),
+        (lambda texts, prompts, labels: 0, False),
+        (["math", "exact", "length", {"regex": "."}], False),
+    ],
+)
+def test_a_reward_that_is_never_given_the_response_is_pointed_out(find, caplog, reward, blind):
+    find(reward, columns=["output"]).warn_of_blind_ones()
+    assert ("can't tell one response from another" in caplog.text) == blind

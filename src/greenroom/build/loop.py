@@ -1,7 +1,9 @@
 """The loop, with all of its parts."""
 
+import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from pathlib import Path
 
 from greenroom.build.engines import build_engine
 from greenroom.build.roles import build_roles
@@ -23,6 +25,8 @@ from greenroom.rollout.pool import Pool
 from greenroom.rollout.team import Team
 from greenroom.types import Metrics
 from greenroom.world import ALONE, World, join
+
+log = logging.getLogger(__name__)
 
 
 def build(
@@ -59,14 +63,18 @@ def build(
 def evaluate_model(config: Config) -> Metrics:
     """Score `model` on `data.eval`, with no role but the actor."""
     only_sampling = {
-        "data": config.data.model_copy(update={"train": config.data.train or config.data.eval}),
         "actor": config.actor.model_copy(update={"kl_coef": 0.0, "lora": None}),
         "rollout": config.rollout.model_copy(update={"lag": 0}),
         "critic": config.critic.model_copy(update={"warmup_steps": None}),
         "advantage": AdvantageConfig(estimator="grpo"),
     }
     world = join()
-    with closing(build(make_plan(config.model_copy(update=only_sampling)), world=world)) as loop:
+    plan = make_plan(config.model_copy(update=only_sampling), training=False)
+    log.info("Scoring %s on %s", config.model, plan.prompts.describe())
+    trained = Path(config.output_dir) / "actor"
+    if trained.is_dir() and trained != Path(config.model):
+        log.info("For the model that this config has trained, add model=%s.", trained)
+    with closing(build(plan, world=world)) as loop:
         return loop.evaluate()
 
 

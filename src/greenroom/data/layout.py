@@ -13,19 +13,47 @@ from greenroom.types import Message
 _ANSWER_LIKE = {fold(name) for rank in ANSWER_NAMES for name in rank}
 
 
-class Layout:
+def find_layout(columns: Columns, config: DataConfig, needs_prompt: bool) -> "Layout | Promptless":
+    template = None if config.template is None else Template(config.template, columns)
+    if prompt := _find_prompt(columns, config, template):
+        return Layout(columns, config, prompt, template)
+    if needs_prompt:
+        raise InputError(
+            f"Can't tell which column of {columns.source} holds the prompt. {columns.listing()} "
+            "Set data.prompt_column or data.template."
+        )
+    return Promptless(columns, config)
+
+
+class Promptless:
+    """Rows that only set up an environment, whose `start` writes the prompt."""
+
+    has_messages = has_replies = False
+    prompt_column = None
+    origin = "from the environment"
+
     def __init__(self, columns: Columns, config: DataConfig) -> None:
-        self._template = None if config.template is None else Template(config.template, columns)
-        self._prompt = self._find_prompt(columns, config)
+        self._answer = _find_answer(columns, config, taken=None)
+        self.answer_column = ".".join(self._answer) if self._answer else None
+
+    def read(self, row: Row) -> tuple[None, Any]:
+        return None, value_at(row, self._answer) if self._answer else None
+
+
+class Layout:
+    def __init__(self, columns: Columns, config: DataConfig, prompt: Column, template: Template | None) -> None:
+        self._template, self._prompt = template, prompt
         self.has_messages = _has_messages(columns, self._prompt)
         self.has_replies = _has_replies(columns, self._prompt)
-        self._answer = self._find_answer(columns, config)
+        self._answer = _find_answer(columns, config, taken=None if template else prompt)
         reply = (*self._prompt, "-1", "content")
         self._reply_is_answer = self._answer == reply or (self._answer is None and config.answer_column == "auto")
         if self._reply_is_answer and self.has_replies:
             self._answer = reply
         self._refuse_leaks(columns, config)
-        self.prompt_column = ".".join(self._prompt)
+        self.prompt_column = None if template and not self.has_messages else ".".join(prompt)
+        named = ", ".join(repr(".".join(column)) for column in (template.columns if template else [prompt]))
+        self.origin = f"from data.template with {named}" if template else f"in {named}"
         self.answer_column = ".".join(self._answer) if self._answer else None
 
     def read(self, row: Row) -> tuple[str | list[Message], Any]:
@@ -53,28 +81,6 @@ class Layout:
         content = template.fill({**values, self._prompt: prompt[place]["content"]})
         return [*prompt[:place], {**prompt[place], "content": content}, *prompt[place + 1 :]]
 
-    def _find_prompt(self, columns: Columns, config: DataConfig) -> Column:
-        if config.prompt_column != "auto":
-            return columns.require(config.prompt_column, "data.prompt_column")
-        if self._template:
-            named = self._template.columns
-            return next((column for column in named if _has_messages(columns, column)), named[0])
-        answer = columns.find(config.answer_column) if config.answer_column else None
-        if found := columns.guess(PROMPT_NAMES, "prompt", taken=answer):
-            return found
-        others = [name for name in columns.names if fold(name) not in _ANSWER_LIKE and (name,) != answer]
-        if len(others) == 1 and not any(isinstance(value, int | float) for value in columns.values((others[0],))):
-            return (others[0],)
-        raise InputError(
-            f"Can't tell which column of {columns.source} holds the prompt. {columns.listing()} "
-            "Set data.prompt_column or data.template."
-        )
-
-    def _find_answer(self, columns: Columns, config: DataConfig) -> Column | None:
-        if config.answer_column == "auto":
-            return columns.guess(ANSWER_NAMES, "answer", taken=None if self._template else self._prompt)
-        return None if config.answer_column is None else columns.require(config.answer_column, "data.answer_column")
-
     def _refuse_leaks(self, columns: Columns, config: DataConfig) -> None:
         for column in self._template.columns if self._template else [self._prompt]:
             if column == self._prompt and self.has_messages and self._reply_is_answer:
@@ -90,6 +96,26 @@ class Layout:
                     f"{setting} would put the answer, {'.'.join(column)!r} in {columns.source}, into the prompt. "
                     "If that column is no answer, set data.answer_column to the one that is, or to null."
                 )
+
+
+def _find_prompt(columns: Columns, config: DataConfig, template: Template | None) -> Column | None:
+    if config.prompt_column != "auto":
+        return columns.require(config.prompt_column, "data.prompt_column")
+    if template:
+        return next((column for column in template.columns if _has_messages(columns, column)), template.columns[0])
+    answer = columns.find(config.answer_column) if config.answer_column else None
+    if found := columns.guess(PROMPT_NAMES, "prompt", taken=answer):
+        return found
+    others = [name for name in columns.names if fold(name) not in _ANSWER_LIKE and (name,) != answer]
+    if len(others) == 1 and not any(isinstance(value, int | float) for value in columns.values((others[0],))):
+        return (others[0],)
+    return None
+
+
+def _find_answer(columns: Columns, config: DataConfig, taken: Column | None) -> Column | None:
+    if config.answer_column == "auto":
+        return columns.guess(ANSWER_NAMES, "answer", taken)
+    return None if config.answer_column is None else columns.require(config.answer_column, "data.answer_column")
 
 
 def _has_messages(columns: Columns, column: Column) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from greenroom.config.data import DataConfig
 from greenroom.data.columns import Columns
 from greenroom.data.encoder import Encoder
-from greenroom.data.layout import Layout
+from greenroom.data.layout import find_layout
 from greenroom.data.messages import is_empty
 from greenroom.data.rows import Rows
 from greenroom.data.sources import open_rows
@@ -30,20 +30,23 @@ def open_prompts(
     tools: list[dict] | None = None,
     *,
     held_out: bool = False,
+    needs_prompt: bool = True,
 ) -> "Prompts":
     """Open `config.train`, `config.eval`, or Python's rows, for a model that reads `context` tokens."""
     encoder = Encoder(tokenizer, config, tools)
     limits = [limit for limit in (config.max_prompt_tokens, context and context - 1) if limit is not None]
-    return Prompts(open_rows(source, config, held_out), config, encoder, min(limits, default=None))
+    return Prompts(open_rows(source, config, held_out), config, encoder, min(limits, default=None), needs_prompt)
 
 
 class Prompts:
     """The rows of one or more files, end to end. Each file may have its own columns."""
 
-    def __init__(self, parts: list[Rows], config: DataConfig, encoder: Encoder, max_tokens: int | None) -> None:
+    def __init__(
+        self, parts: list[Rows], config: DataConfig, encoder: Encoder, max_tokens: int | None, needs_prompt: bool
+    ) -> None:
         self._parts, self._max_tokens = parts, max_tokens
         self.encoder = encoder
-        self._layouts = [Layout(_columns(rows), config) for rows in parts]
+        self._layouts = [find_layout(_columns(rows), config, needs_prompt) for rows in parts]
         self._starts = [0, *accumulate(map(len, parts))]
         self.name = parts[0].name if len(parts) == 1 else f"{parts[0].name} and {len(parts) - 1} more"
         self.columns = list(dict.fromkeys(name for rows in parts for name in rows.columns))
@@ -77,11 +80,11 @@ class Prompts:
 
     def describe(self) -> str:
         """One line on what was found."""
-        prompts = " / ".join(dict.fromkeys(repr(layout.prompt_column) for layout in self._layouts))
+        prompts = " / ".join(dict.fromkeys(layout.origin for layout in self._layouts))
         answers = " / ".join(dict.fromkeys(repr(layout.answer_column) for layout in self._layouts))
         facts = [
             f"{len(self):,} row{'s' * (len(self) != 1)} from {self.name}",
-            f"prompt in {prompts}",
+            f"prompt {prompts}",
             f"answer in {answers}" if self.answer_column else "no answer column",
             "chat template" if self.encoder.chat else "plain text",
         ]
@@ -113,14 +116,17 @@ class Prompts:
     def _build(self, row: int) -> Task | None:
         part, index = self._locate(row)
         values = self._parts[part][index]
+        columns = dict.fromkeys(self.columns) | values
         try:
             prompt, answer = self._layouts[part].read(values)
+            if prompt is None:  # an environment's `start` is to write it
+                return Task(row, "", "", (), answer, columns)
             if is_empty(prompt):
                 return None
             text, ids = self.encoder.encode(prompt)
         except ValueError as error:
             raise InputError(f"{self._parts[part].where(index)}: {error}") from None
-        return Task(row, prompt, text, ids, answer, dict.fromkeys(self.columns) | values) if ids else None
+        return Task(row, prompt, text, ids, answer, columns) if ids else None
 
     def _fits(self, task: Task) -> bool:
         return self._max_tokens is None or len(task.ids) <= self._max_tokens

@@ -129,6 +129,9 @@ class Referee:
             except ValueError as error:
                 return self._fail(episode, "start", Failure("prompt", f"returned an unusable prompt: {error}"))
             episode.open_with(opening, text, ids)
+        elif not episode.tokens:
+            fault = "returned None, and the data has no prompt. Return one, or set data.prompt_column or data.template"
+            return self._fail(episode, "start", Failure("prompt", fault))
         figures = {"tool_calls": 0.0, "tool_errors": 0.0} if self._environment.schemas else {}
         episode.dialogue = Dialogue(turn_start=len(episode.tokens), figures=figures)
         return None

@@ -32,6 +32,10 @@ class Environment:
     saving: tuple[str, str] | None  # the methods that give and take the state
     parameters: dict[str, Parameters]  # for each of `__init__`, `start` and `step` that the class has
 
+    @property
+    def has_start(self) -> bool:
+        return self.kind is not None and hasattr(self.kind.load(), "start")
+
     def describe(self) -> str:
         facts = []
         if self.kind:

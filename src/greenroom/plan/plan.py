@@ -89,6 +89,8 @@ class Plan:
         return "kept" if self.critic and self.critic.head_kept else "fresh"
 
     def _head(self) -> str | None:
+        if self.critic and self.weights:
+            return "kept: the checkpoint's"
         return f"{self._head_state()}: {self.critic.head_reason}" if self.critic else None
 
 

@@ -8,33 +8,35 @@ from greenroom.algo.clock import Clock
 from greenroom.algo.pacing import longest_warm_up, steps_of_a_full_response
 from greenroom.config import Config
 from greenroom.config.training import ActorConfig, ComputeConfig, CriticConfig
-from greenroom.data import open_prompts
-from greenroom.environments.setup import find_environment
 from greenroom.errors import InputError
 from greenroom.models.critic import CriticSource, inspect_critic
 from greenroom.models.loading import context_length, load_policy_config, load_tokenizer
 from greenroom.models.networks import Compute
 from greenroom.plan import hardware
+from greenroom.plan.inputs import open_inputs
 from greenroom.plan.memory import GIB, Footprint, ModelSize
 from greenroom.plan.plan import Plan
-from greenroom.rewards.setup import find_rewards
 from greenroom.world import launched_ranks, ranks_on_this_machine
 
 log = logging.getLogger(__name__)
 
-_SAMPLED_TASKS = 64
 _SAFE_SHARE = 0.9  # of a device's memory; the rest goes to fragmentation
 
 
 def make_plan(
-    config: Config, reward: Any = None, data: Any = None, weights: Path | None = None, ranks: int | None = None
+    config: Config,
+    reward: Any = None,
+    data: Any = None,
+    weights: Path | None = None,
+    ranks: int | None = None,
+    training: bool = True,
 ) -> Plan:
     """`reward` and `data` are the Python API's; `weights` is a checkpoint whose roles replace the config's models.
 
-    `ranks` plans for a launch other than this process's own.
+    `ranks` plans for a launch other than this process's own. Without `training`, only `data.eval` is opened.
     """
     source = config.data.train if data is None else data
-    if source is None:
+    if training and source is None:
         raise InputError("There are no prompts to train on. Set data.train to a file, a folder or a hub id.")
     device = hardware.choose_device(config.device)
     dtype = hardware.choose_dtype(config.dtype, device)
@@ -43,46 +45,29 @@ def make_plan(
     shapes = [policy, critic.config] if critic else [policy]
     context = min(filter(None, map(context_length, shapes)), default=None)
 
-    environment = find_environment(config.env, config.tools)
-    reading = (config.data, tokenizer, context, environment.schemas if environment else None)
-    prompts = open_prompts(source, *reading)
-    held_out = None if config.data.eval is None else open_prompts(config.data.eval, *reading, held_out=True)
-    if held_out is None and config.eval.every is not None:
-        raise InputError("eval.every is set, but there is nothing to evaluate on. Set data.eval.")
-    tasks = prompts.sample(_SAMPLED_TASKS)
-    if not tasks:
-        raise InputError(f"Every prompt is empty or too long, as in {prompts.why_left_out(0)}.")
-    rewards = find_rewards(
-        config.reward,
-        reward,
-        columns=prompts.columns,
-        has_answer=prompts.answer_column is not None,
-        sample=tasks,
-        max_new_tokens=config.rollout.max_new_tokens,
-        has_env=config.env is not None,
-    )
+    inputs = open_inputs(config, source if training else None, reward, tokenizer, context)
 
-    config = config.model_copy(update={"device": str(device), "dtype": dtype, "critic": _settle_critic(config, critic)})
-    longest_prompt = max(len(task.ids) for task in tasks)
+    settled = _settle_critic(config, critic, resuming=weights is not None)
+    config = config.model_copy(update={"device": str(device), "dtype": dtype, "critic": settled})
     footprint = Footprint(
         config,
         actor=ModelSize.of(policy),
         critic=ModelSize.of(critic.config) if critic else None,
         device=device,
         number_bytes=hardware.DTYPES[dtype].itemsize,
-        longest_prompt=longest_prompt,
-        longest_sequence=min(longest_prompt + config.rollout.max_new_tokens, context or 2**63),
-        reward_bytes=rewards.model_bytes,
+        longest_prompt=inputs.longest_prompt,
+        longest_sequence=min(inputs.longest_prompt + config.rollout.max_new_tokens, context or 2**63),
+        reward_bytes=inputs.rewards.model_bytes,
         ranks=ranks or launched_ranks(),
     )
     return Plan(
         weights=weights,
         tokenizer=tokenizer,
         context=context,
-        prompts=prompts,
-        eval_prompts=held_out,
-        rewards=rewards,
-        environment=environment and environment.fitted_to(prompts.columns, prompts.answer_column is not None),
+        prompts=inputs.prompts,
+        eval_prompts=inputs.held_out,
+        rewards=inputs.rewards,
+        environment=inputs.environment,
         critic=critic,
         clocks=_clocks(config),
         **_fit_to_machine(config, footprint, sharers=ranks or ranks_on_this_machine()),
@@ -95,10 +80,10 @@ def _inspect_critic(config: Config, weights: Path | None) -> CriticSource:
     return inspect_critic(config.critic.model or config.model, config.model, config.critic.head)
 
 
-def _settle_critic(config: Config, source: CriticSource | None) -> CriticConfig:
+def _settle_critic(config: Config, source: CriticSource | None, resuming: bool) -> CriticConfig:
     critic, rollout = config.critic, config.rollout
     needed = 0
-    if source and not source.head_kept and rollout.window is not None:
+    if source and not (source.head_kept or resuming) and rollout.window is not None:
         needed = steps_of_a_full_response(rollout)
     if isinstance(critic.warmup_steps, int) and critic.warmup_steps < min(needed, config.steps):
         log.warning(

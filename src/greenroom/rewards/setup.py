@@ -4,6 +4,7 @@ import difflib
 import functools
 import inspect
 import itertools
+import logging
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -19,6 +20,8 @@ from greenroom.types import Task
 
 if TYPE_CHECKING:
     from greenroom.rewards.model import ModelFacts
+
+log = logging.getLogger(__name__)
 
 _BUILT_IN: dict[str, Callable[..., float]] = {"math": math_reward, "exact": builtin.exact, "length": builtin.length}
 _JUDGES_OF_ANSWERS = (math_reward, builtin.exact, builtin.by_data_source)  # a tool call's argument is no final answer
@@ -53,6 +56,17 @@ class Rewards:
         weights = ["" if part.weight == 1 else f"{part.weight:g} x " for part in self.parts]
         terms = [f"{weight}{part.name} ({part.kind})" for weight, part in zip(weights, self.parts, strict=True)]
         return " + ".join(["the environment's"] * self.has_env + terms)
+
+    def warn_of_blind_ones(self) -> None:
+        """In `reward(question, answer)`, the answer is the data's, and every response to a prompt scores the same."""
+        for part in self.parts:
+            if isinstance(part, FunctionReward) and part.signature.sources and not part.signature.sees_response:
+                log.warning(
+                    "The reward `%s` gets only the data's %s, so it can't tell one response from another. "
+                    "For the model's words, add the parameter `response`.",
+                    part.name,
+                    " and ".join(f"`{name}`" for name in part.signature.sources),
+                )
 
     @property
     def model_bytes(self) -> int:

@@ -107,6 +107,10 @@ OPENRLHF = Style(
     },
 )
 TRL_HOOKS = ("trainer_state", "log_metric", "log_extra")
+_OF_THE_RESPONSE = {
+    *("response", "response_ids", "response_tokens", "messages", "completion"),
+    *("completions", "completion_ids", "solution_str", "solution_strs"),
+}
 
 
 @dataclass(frozen=True)
@@ -117,6 +121,10 @@ class Signature:
     sources: dict[str, Source]
     by_position: tuple[str, ...]
     hooks: tuple[str, ...]  # those of TRL_HOOKS that it takes
+
+    @property
+    def sees_response(self) -> bool:
+        return self.style is OPENRLHF or not _OF_THE_RESPONSE.isdisjoint(self.sources)
 
     def arguments(self, episodes: list[Episode], tokenizer: Any) -> tuple[list[Any], dict[str, Any]]:
         named: dict[str, Any] = {}

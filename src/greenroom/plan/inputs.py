@@ -1,0 +1,59 @@
+"""The user's data, rewards and environment, opened and checked against each other."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+from greenroom.config import Config
+from greenroom.data import Prompts, open_prompts
+from greenroom.environments.setup import Environment, find_environment
+from greenroom.errors import InputError
+from greenroom.rewards.setup import Rewards, find_rewards
+
+_SAMPLED_TASKS = 64
+
+
+class Inputs(NamedTuple):
+    prompts: Prompts
+    longest_prompt: int  # of a sample
+    rewards: Rewards
+    environment: Environment | None
+    held_out: Prompts | None = None
+
+
+def open_inputs(config: Config, source: Any, reward: Any, tokenizer: Any, context: int | None) -> Inputs:
+    """`source` holds the prompts to train on. With none, the held-out ones take their place."""
+    environment = find_environment(config.env, config.tools)
+    tools, needs_prompt = (environment.schemas, not environment.has_start) if environment else (None, True)
+    read = partial(
+        open_prompts, config=config.data, tokenizer=tokenizer, context=context, tools=tools, needs_prompt=needs_prompt
+    )
+    held_out = None if config.data.eval is None else read(config.data.eval, held_out=True)
+    if held_out is None and config.eval.every is not None:
+        raise InputError("eval.every is set, but there is nothing to evaluate on. Set data.eval.")
+    prompts = held_out if source is None and held_out is not None else read(source)
+    inputs = _fitted(prompts, config, reward, environment)
+    inputs.rewards.warn_of_blind_ones()
+    if held_out is not None and held_out is not prompts:
+        try:  # now, as the first evaluation may be hours away
+            _fitted(held_out, config, reward, environment)
+        except InputError as error:
+            raise InputError(f"data.eval: {error}") from None
+    return inputs._replace(held_out=held_out)
+
+
+def _fitted(prompts: Prompts, config: Config, reward: Any, environment: Environment | None) -> Inputs:
+    """With a column found for each parameter of the rewards and the environment."""
+    tasks, has_answer = prompts.sample(_SAMPLED_TASKS), prompts.answer_column is not None
+    if not tasks:
+        raise InputError(f"Every prompt is empty or too long, as in {prompts.why_left_out(0)}.")
+    rewards = find_rewards(
+        config.reward,
+        reward,
+        columns=prompts.columns,
+        has_answer=has_answer,
+        sample=tasks,
+        max_new_tokens=config.rollout.max_new_tokens,
+        has_env=config.env is not None,
+    )
+    fitted = environment and environment.fitted_to(prompts.columns, has_answer)
+    return Inputs(prompts, max(len(task.ids) for task in tasks), rewards, fitted)
