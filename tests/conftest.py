@@ -5,7 +5,6 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 import pytest
 import torch
-
 from tiny import save_tiny
 
 

@@ -48,8 +48,8 @@ def run(loop, steps=None):
     return [loop.step(step) for step in range(1, (steps or loop.config.steps) + 1)]
 
 
-def save_random_critic(folder, family="llama"):
-    return save_tiny(folder, family, seed=1, kind=AutoModelForTokenClassification, num_labels=1)
+def save_random_critic(folder, family="llama", **changes):
+    return save_tiny(folder, family, seed=1, kind=AutoModelForTokenClassification, num_labels=1, **changes)
 
 
 def weights(role):

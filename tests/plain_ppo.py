@@ -24,6 +24,7 @@ class PlainPPO:
         options = {"attn_implementation": "eager"}
         self.actor = AutoModelForCausalLM.from_pretrained(config.model, **options)
         self.reference = AutoModelForCausalLM.from_pretrained(config.model, **options)
+        self.baseline = config.advantage.estimator != "gae"
         self.critic = AutoModelForTokenClassification.from_pretrained(config.critic.model, **options)
         self.optimizers = {
             role: torch.optim.AdamW(getattr(self, role).parameters(), betas=(0.9, 0.95), weight_decay=0)
@@ -58,6 +59,10 @@ class PlainPPO:
             self.sampled = {each.id: logp for each, logp, _ in self.policy(sampler, responses)}
             self.old_values = self.values(responses)
         self.advantages, self.targets = {}, {}
+        if self.baseline:
+            self.advantages = {each.id: self.standing(each, responses).expand(each.new) for each in responses}
+            self.train("actor", step, 0, responses, self.actor_loss)
+            return
         for each in responses:
             self.estimate(each)
         everything = torch.cat(list(self.advantages.values()))
@@ -71,6 +76,14 @@ class PlainPPO:
         self.train("critic", step, 0, [each for each in responses if each.reward is not None], self.critic_loss)
         if step > config.critic.warmup_steps:
             self.train("actor", step, config.critic.warmup_steps, responses, self.actor_loss)
+
+    def standing(self, each, responses):
+        samples = self.config.rollout.samples
+        group = [other for other in responses if other.id // samples == each.id // samples]
+        rewards = torch.tensor([other.reward for other in group], dtype=torch.float64)
+        if self.config.advantage.estimator == "grpo":
+            return ((each.reward - rewards.mean()) / (rewards.std(correction=0) + 1e-6)).float()
+        return (each.reward - (rewards.sum() - each.reward) / (len(group) - 1)).float()
 
     def estimate(self, each):
         settings, actor, count = self.config.advantage, self.config.actor, len(each.actions)

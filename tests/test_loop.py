@@ -58,6 +58,8 @@ CASES = {
         "advantage.whiten": False,
         "advantage.clamp": 0.5,
     },
+    "grpo": {"advantage.estimator": "grpo", "rollout.samples": 3},
+    "rloo, which is never clamped": {"advantage.estimator": "rloo", "rollout.samples": 3, "advantage.clamp": 0.1},
     "lag": {"rollout.lag": 1, "rollout.window": 3, "actor.kl_coef": 0.3, "actor.kl_mode": "reward", "actor.lr": 3e-3},
     "lag, one update a step": {"rollout.lag": 1, "actor.epochs": 1, "actor.minibatches": 1, "actor.lr": 3e-3},
     "own clocks, small micro-batches": {
@@ -79,7 +81,8 @@ def test_every_gradient_equals_plain_ppos(llama, critic, settings):
     seen = {name: watch_gradients(role) for name, role in loop.roles.items()}
     for step in range(1, 5):
         plain.step(step, responses_of(step, loop))
-    for role, expected in plain.gradients.items():
+    for role in loop.roles:
+        expected = plain.gradients[role]
         assert len(seen[role]) == len(expected) >= 4
         assert max(relative_error(flat(ours), theirs) for ours, theirs in zip(seen[role], expected, strict=True)) < 2e-4
 

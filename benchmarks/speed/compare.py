@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import venv
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from greenroom.plan.hardware import DTYPES, choose_device, choose_dtype, keep_fr
 HERE = Path(__file__).parent
 TRL_ENVIRONMENT = HERE.parent.parent / ".venv-trl"
 TRL_PACKAGES = ["torch==2.13.0", "trl==1.12.0"]
+TRL_MICRO_BATCHES = {"reasoning": [2, 4], "short": [4, 8]}
 
 
 def trl_python() -> Path:
@@ -48,10 +50,12 @@ def compare(asked: argparse.Namespace, workload: str, dtype: str) -> None:
         took = ours["phases"].get(phase, ours["seconds"])
         print(f"    {phase:<10}{took:7.1f} s, floor {floor:6.1f} s: {took / floor:.2f} times", flush=True)
     tried = []
-    for size in asked.trl_micro_batch:
-        tried.append(drive(asked.trl_python or trl_python(), "drive_trl.py", *common, "--micro-batch", size))
+    sizes = TRL_MICRO_BATCHES[workload] if asked.trl_micro_batch is None else asked.trl_micro_batch
+    for size, weights in product(sizes, [[], ["--bf16-weights"]] if dtype == "bf16" else [[]]):
+        options = ["--micro-batch", str(size), *weights]
+        tried.append(drive(asked.trl_python or trl_python(), "drive_trl.py", *common, *options))
         sampling = tried[-1]["phases"]["rollout"] / tried[-1]["seconds"]
-        print(f"  TRL        {_figures(tried[-1])} at micro-batch {size}, {sampling:.0%} of it sampling", flush=True)
+        print(f"  TRL        {_figures(tried[-1])} with {' '.join(options)}, {sampling:.0%} of it sampling", flush=True)
     if tried:
         best = max(tried, key=lambda result: result["rate"])
         speed, memory = ours["rate"] / best["rate"], ours["peak_gib"] / best["peak_gib"]
@@ -71,7 +75,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--dtypes", nargs="+", choices=["fp32", "bf16"], default=native)
     parser.add_argument("--steps", type=int, default=3)
-    parser.add_argument("--trl-micro-batch", nargs="*", type=int, default=[2, 4], help="each is tried; none skips TRL")
+    parser.add_argument("--trl-micro-batch", nargs="*", type=int, help="each is tried; none skips TRL")
     parser.add_argument("--trl-python", type=Path, help=f"one that has {' '.join(TRL_PACKAGES)}; by default it is made")
     asked = parser.parse_args()
     if not asked.gsm8k.is_file():

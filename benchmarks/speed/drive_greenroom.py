@@ -43,7 +43,7 @@ def measure(config: Config, prompts: list[str]) -> dict[str, Any]:
         "planned_gib": plan.memory_gib,
         "cache_gib": plan.config.compute.cache_gib,
         "logprob_gap": max(report.metrics["actor/logprob_gap"] for report in reports),
-        "phases": {phase: sum(report.metrics[f"time/{phase}"] for report in reports) for phase in PHASES},
+        "phases": {phase: sum(report.metrics.get(f"time/{phase}", 0) for report in reports) for phase in PHASES},
         "episodes": [[(each.tokens, len(each.actions)) for each in report.ended] for report in reports],
     }
 

@@ -65,14 +65,14 @@ def settings(asked: argparse.Namespace, episodes: int, folder: str) -> Any:
     return ppo.PPOConfig(output_dir=folder, use_cpu=True, **workload, **speed, **nothing_else)
 
 
-def models(vocabulary: int) -> dict[str, Any]:
+def models(vocabulary: int, dtype: torch.dtype) -> dict[str, Any]:
     lm, classifier = transformers.AutoModelForCausalLM, transformers.AutoModelForSequenceClassification
     # TRL's rewards come only from a model, so the smallest possible one plays the free reward.
     speck = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     return {
-        "model": lm.from_pretrained(MODEL, dtype=torch.float32),
-        "ref_model": lm.from_pretrained(MODEL, dtype=torch.float32),
-        "value_model": classifier.from_pretrained(MODEL, dtype=torch.float32, num_labels=1),
+        "model": lm.from_pretrained(MODEL, dtype=dtype),
+        "ref_model": lm.from_pretrained(MODEL, dtype=dtype),
+        "value_model": classifier.from_pretrained(MODEL, dtype=dtype, num_labels=1),
         "reward_model": classifier.from_config(transformers.LlamaConfig(vocab_size=vocabulary, num_labels=1, **speck)),
     }
 
@@ -92,7 +92,7 @@ def measure(asked: argparse.Namespace, folder: str) -> dict[str, Any]:
         train_dataset=rows,
         eval_dataset=rows,
         callbacks=[watch],
-        **models(len(tokenizer)),
+        **models(len(tokenizer), torch.bfloat16 if asked.bf16_weights else torch.float32),
     )
     # Its own loader shuffles, which would spread a prompt's samples over several steps.
     trainer.dataloader = torch.utils.data.DataLoader(rows, episodes, collate_fn=trainer.data_collator)
@@ -107,7 +107,8 @@ def measure(asked: argparse.Namespace, folder: str) -> dict[str, Any]:
 
 def main() -> None:
     parser = driver_arguments(__doc__)
-    parser.add_argument("--micro-batch", type=int, choices=[1, 2, 4, 8], default=4)
+    parser.add_argument("--micro-batch", type=int, choices=[1, 2, 4, 8, 16], default=4)
+    parser.add_argument("--bf16-weights", action="store_true", help="autocast alone leaves TRL's sampling in fp32")
     asked = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
         result = measure(asked, folder)

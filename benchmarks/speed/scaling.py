@@ -25,7 +25,7 @@ def more_episodes(gsm8k: Path, workload: str) -> None:
     # The optimizers' state is made in the first step, so it takes two to reach the peak.
     few = drive(sys.executable, "drive_greenroom.py", gsm8k, workload, "--steps", 2)
     many = drive(
-        sys.executable, "drive_greenroom.py", gsm8k, workload, "--steps", 1, "--set", f"rollout.prompts={10 * prompts}"
+        sys.executable, "drive_greenroom.py", gsm8k, workload, "--steps", 2, "--set", f"rollout.prompts={10 * prompts}"
     )
     for name, result in [(f"{prompts} prompts", few), (f"{10 * prompts} prompts", many)]:
         print(f"{workload}, {name}: {1000 / result['rate']:.1f} ms a token, {result['peak_gib']:.2f} GiB", flush=True)

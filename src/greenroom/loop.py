@@ -67,10 +67,8 @@ class Loop:
 
     def _learn(self, step: int, window: Window) -> None:
         actor_trains = step in self.actor.clock.steps  # it sits out the critic's warm-up
-        with self.meter.timing("reference"):
-            reference = self._reference_logprobs(window.segments, actor_trains)
-        with self.meter.timing("critic"):
-            advantages = self._estimate_and_fit_critic(step, window)
+        reference = self._reference_logprobs(window.segments, actor_trains)
+        advantages = self._estimate_and_fit_critic(step, window)
         with self.meter.timing("actor"):
             self.actor.take_stage()  # to train now, and to sample next
             if actor_trains:
@@ -98,7 +96,8 @@ class Loop:
         charged = self.config.actor.kl_mode == "reward"
         if self.reference is None or not segments or not (charged or actor_trains):
             return {}
-        reference = self.reference.logprobs(segments)
+        with self.meter.timing("reference"):
+            reference = self.reference.logprobs(segments)
         divergences = []
         for segment, theirs in reference.items():
             sampled, frozen = torch.tensor([segment.episode.logprobs[segment.start :], theirs], dtype=torch.float64)
@@ -114,7 +113,8 @@ class Loop:
         if self.critic is None:
             values, advantages = PerAction(), group_baseline(segments, config.estimator)
         else:
-            values, metrics = self.critic.appraise_and_fit(step, segments)
+            with self.meter.timing("critic"):
+                values, metrics = self.critic.appraise_and_fit(step, segments)
             advantages = {each: extended_gae(each, values[each], config, window.size) for each in segments}
             self.meter.add(metrics)
         for segment in segments:

@@ -165,3 +165,15 @@ def test_a_module_that_an_adapter_names_is_not_imported(tmp_path, llama, monkeyp
     edit_json(adapter, "adapter_config.json", megatron_config={"num_layers": 2}, megatron_core="named_by_adapter")
     load_policy(adapter)
     assert "named_by_adapter" not in sys.modules
+
+
+@pytest.mark.parametrize("setting", ["attn_implementation", "experts_implementation"])
+def test_kernels_that_a_config_names_are_not_looked_for(tmp_path, setting):
+    edit_json(save_tiny(tmp_path, "mixtral"), **{setting: "unknown"})
+    assert_same_weights(load_policy(str(tmp_path)), tiny_model("mixtral"))
+
+
+def test_a_run_in_place_of_a_model_is_told_where_its_models_are(tmp_path):
+    save_tiny(tmp_path / "actor")
+    with pytest.raises(InputError, match=r"is a run or a checkpoint.*actor"):
+        load_policy_config(str(tmp_path))

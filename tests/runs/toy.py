@@ -71,6 +71,7 @@ def outcome(folder):
     return {
         "metrics": [{k: v for k, v in step.items() if not k.startswith(("time/", "memory/"))} for step in metrics],
         "episodes": (folder / "episodes.jsonl").read_bytes(),
+        "details": (folder / "details.jsonl").read_bytes(),
         "weights": {role: hashes(folder / role) for role in ("actor", "critic")},
         "optimizers": {name: digest for name, digest in hashes(last).items() if "_optimizer" in name},
         "pool": json.loads((last / "state.json").read_text())["pool"],

@@ -63,10 +63,11 @@ def trained_advantages(raw: Mapping[Segment, list[float]], config: AdvantageConf
         for segment, each in raw.items()
     }
     flat = np.array([advantage for each in kept.values() for advantage in each], dtype=np.float64)
-    if config.whiten and config.estimator == "gae":
-        flat = _scale(flat) if config.whiten == "scale" else _whiten(flat)
-    if config.clamp is not None:
-        flat = flat.clip(-config.clamp, config.clamp)
+    if config.estimator == "gae":
+        if config.whiten:
+            flat = _scale(flat) if config.whiten == "scale" else _whiten(flat)
+        if config.clamp is not None:
+            flat = flat.clip(-config.clamp, config.clamp)
     ends = np.cumsum([len(each) for each in kept.values()])
     return {
         segment: flat[end - len(each) : end].tolist() for (segment, each), end in zip(kept.items(), ends, strict=True)

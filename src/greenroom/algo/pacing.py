@@ -12,7 +12,7 @@ REMEMBERED_LENGTHS = 512
 _WINDOW_GRAIN = 8
 
 _EXPLAINED_ENOUGH = 0.1
-_FEWEST_JUDGED = 8  # episodes; with fewer, explained variance is mostly noise
+_FEWEST_JUDGED = 4  # episodes; with fewer, explained variance is mostly noise
 _MOST_EXTRA_STEPS = 20
 
 

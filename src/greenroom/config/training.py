@@ -122,7 +122,7 @@ class AdvantageConfig(Section):
     whiten: bool | Literal["scale"] = True
     """Whether a step's advantages are brought to mean 0 and deviation 1. `scale` only divides them."""
     clamp: Positive | None = 10.0
-    """Advantages are clamped to plus or minus this."""
+    """GAE's advantages are then clamped to plus or minus this."""
 
 
 class EvalConfig(Section):

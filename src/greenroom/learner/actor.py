@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -44,13 +45,23 @@ class Reference(_PolicyRole):
         self._temperature = rollout.temperature
 
 
+class _Terms(NamedTuple):
+    """What the loss needs of each action."""
+
+    share: Any  # its weight in the clipped loss: 0 for an action from an earlier window
+    lm_share: Any  # and in the language-model loss
+    advantage: Any
+    sampled: Any  # the sampler's log-prob
+    old: Any
+    reference: Any
+
+
 @dataclass(frozen=True)
 class _Example:
     """One episode's part in the actor's loss."""
 
     query: Query
-    # A row per action: in the clipped loss?, in the LM loss?, advantage; sampler's, old and reference log-probs.
-    columns: np.ndarray
+    terms: np.ndarray  # a row of `_Terms` for each of the query's places, with shares of 0 or 1
 
 
 class Actor(Learner[PolicyNetwork], _PolicyRole):
@@ -62,7 +73,8 @@ class Actor(Learner[PolicyNetwork], _PolicyRole):
         self._kl_coef = config.kl_coef if config.kl_mode == "loss" else 0.0
         # Where the sampler isn't this very policy, the old log-probs are the learner's own. A step's only update
         # has them at hand; several need a pass beforehand.
-        off_policy, one_update = rollout.engine != "embedded" or rollout.lag > 0, clock.epochs * clock.minibatches == 1
+        off_policy = rollout.engine != "embedded" or rollout.lag > 0 or network.rope_switch is not None
+        one_update = clock.epochs * clock.minibatches == 1
         self._old_at_hand, self._old_in_advance = off_policy and one_update, off_policy and not one_update
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
@@ -89,37 +101,37 @@ class Actor(Learner[PolicyNetwork], _PolicyRole):
     ) -> _Example:
         episode, end = segment.episode, segment.start + len(advantages)
         imitated = self._config.positive_lm_coef > 0 and episode.finished and episode.reward > 0
+        first, count = 0 if imitated else segment.start, len(advantages)
         sampled = episode.logprobs[segment.start :]
-        logprobs = [each[: len(advantages)] for each in (sampled, old or sampled, reference or sampled)]
-        columns = np.zeros((end, 6), dtype=np.float32)
-        columns[segment.start :, 0], columns[:, 1] = 1, imitated
-        columns[segment.start :, 2:] = np.transpose([advantages, *logprobs])
-        first = 0 if imitated else segment.start
-        return _Example(_query(episode, first, end), columns[first:])
+        own = _Terms([1] * count, [imitated] * count, advantages, sampled, old or sampled, reference or sampled)
+        earlier = _Terms(share=0, lm_share=1, advantage=0, sampled=0, old=0, reference=0)
+        rows = [earlier] * (segment.start - first) + list(zip(*own, strict=False))  # the edge has no advantages
+        return _Example(_query(episode, first, end), np.array(rows, dtype=np.float32))
 
     def _backward(self, examples: dict[Segment, _Example], minibatch: list[Segment], scale: float) -> Metrics:
         chosen = [examples[segment] for segment in minibatch]
         queries = [example.query for example in chosen]
-        trained, imitated = np.concatenate([example.columns[:, :2] for example in chosen]).sum(0, dtype=np.float64)
-        shares = np.array([1 / trained, self._config.positive_lm_coef / max(imitated, 1), 1, 1, 1, 1], dtype=np.float32)
+        counts = _Terms(*np.concatenate([example.terms for example in chosen]).sum(0, dtype=np.float64))
+        lm_share = self._config.positive_lm_coef / max(counts.lm_share, 1)
+        factors = np.array(_Terms(1 / counts.share, lm_share, advantage=1, sampled=1, old=1, reference=1), np.float32)
         totals = torch.zeros(len(_FIGURES), device=self.network.compute.device)
         for row in self._rows(queries):
             features = self.network.features(row)
             tokens = _next_tokens(self.network, row, queries)
-            columns = np.concatenate([chosen[branch.index].columns for branch in row.branches]) * shares
+            terms = np.concatenate([chosen[branch.index].terms for branch in row.branches]) * factors
             # Each chunk of logits goes forward and backward before the next exists; the body goes backward once.
             chunk = self.network.head_rows
             leaves = [piece.requires_grad_() for piece in features.detach().split(chunk)]
-            for piece in zip(leaves, tokens.split(chunk), totals.new_tensor(columns).split(chunk), strict=True):
+            for piece in zip(leaves, tokens.split(chunk), totals.new_tensor(terms).split(chunk), strict=True):
                 figures = self._figures(*piece)
                 (figures[0] * scale).backward()
                 totals += figures.detach()
             features.backward(torch.cat([leaf.grad for leaf in leaves if leaf.grad is not None]))
         return dict(zip(_FIGURES, totals.tolist(), strict=True))
 
-    def _figures(self, features: Tensor, tokens: Tensor, columns: Tensor) -> Tensor:
+    def _figures(self, features: Tensor, tokens: Tensor, terms: Tensor) -> Tensor:
         """These actions' share of the minibatch's loss, and of the rest of `_FIGURES`."""
-        share, lm_share, advantages, sampled, old, reference = columns.T
+        share, lm_share, advantages, sampled, old, reference = _Terms(*terms.T)
         logprobs, entropy = self.network.logprobs(features, tokens, self._temperature)
         old = logprobs.detach() if self._old_at_hand else old
         loss, clipped = policy_loss(logprobs, old, advantages, self._config)

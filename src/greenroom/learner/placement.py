@@ -25,7 +25,7 @@ class Stage:
     def __init__(self, device: torch.device, offload: bool) -> None:
         self.device, self._offload = device, offload
         self._present: set[Resident] = set()
-        self._homes: dict[int, Tensor] = {}  # host memory, pinned once and used for every later move
+        self._homes: dict[int, tuple[Tensor, Tensor]] = {}  # host memory, pinned once and used for every later move
         self.moves: list[tuple[str, str]] = []  # this step's, in order: (role, "on" or "off")
 
     def bring(self, role: Resident) -> None:
@@ -36,19 +36,19 @@ class Stage:
             leaving = self._present.pop()
             for tensor in leaving.tensors():
                 if arriving.pop(id(tensor), None) is None:  # a base that two adapters share stays where it is
-                    self._send_home(id(tensor), leaving.shards.local(tensor))
+                    self._send_home(tensor, leaving.shards.local(tensor))
             self._settle(leaving, "off")
         for tensor in arriving.values():
             tensor.data = tensor.data.to(self.device, non_blocking=True, copy=self._offload)
         self._settle(role, "on")
         self._present.add(role)
 
-    def _send_home(self, key: int, tensor: Tensor) -> None:
-        if key not in self._homes:
-            self._homes[key] = torch.empty_like(tensor, device="cpu", pin_memory=self.device.type == "cuda")
+    def _send_home(self, owner: Tensor, tensor: Tensor) -> None:
+        if id(owner) not in self._homes:  # the owner is held too, so that no other tensor is given its id
+            self._homes[id(owner)] = owner, torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
         if tensor.is_cuda:  # at lag 1, the sampler's stream mustn't reuse this memory while ours still reads it
             tensor.data.record_stream(torch.cuda.current_stream(self.device))
-        tensor.data = self._homes[key].copy_(tensor.data, non_blocking=True)
+        tensor.data = self._homes[id(owner)][1].copy_(tensor.data, non_blocking=True)
 
     def _settle(self, role: Resident, direction: str) -> None:
         if self.device.type == "cuda":

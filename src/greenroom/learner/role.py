@@ -37,8 +37,7 @@ class Role(Generic[NetworkT]):
     def _rows(self, queries: Sequence[Query]) -> Iterator[Row]:
         """This rank's micro-batches. Ranks gather each layer together, so one with fewer idles through the rest."""
         network, world = self.network, self.world
-        # The stock path calls the model once for each sequence in a row, and ranks must agree on the calls.
-        budget = network.compute.row_tokens if network.tuned or world.size == 1 else 0
+        budget = network.compute.row_tokens if network.tuned else 0  # the stock path shares nothing in a row
         rows = list(pack(queries, budget, world.rank, world.size))
         idle = max(world.gather(len(rows))) - len(rows)
         yield from rows

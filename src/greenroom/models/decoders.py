@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from inspect import signature
 from typing import Any, Protocol, TypeGuard
 
 import numpy as np
@@ -125,6 +126,7 @@ class StockDecoder:
 
     def __init__(self, policy: PolicyNetwork) -> None:
         self._policy = policy
+        self._takes_positions = "position_ids" in signature(policy.module.forward).parameters
         self._live: list[tuple[_Batch, int]] = []
 
     def admit(self, sequences: Sequence[Sequence[int]]) -> Tensor:
@@ -155,8 +157,13 @@ class StockDecoder:
 
     @torch.no_grad()
     def _forward(self, batch: _Batch) -> Tensor:
-        unread = batch.tokens[:, -1:] if batch.cache else batch.tokens
-        with self._policy.compute.autocast():
-            output = self._policy.module(input_ids=unread, use_cache=True, logits_to_keep=1, **batch.cache)
+        policy, (rows, length) = self._policy, batch.tokens.shape
+        # Where RoPE changes, every cached key goes out of date.
+        cache = batch.cache if policy.trusts_cache and length - 1 != policy.rope_switch else {}
+        inputs = {"input_ids": batch.tokens[:, -1:] if cache else batch.tokens, **cache}
+        if cache and self._takes_positions:  # some hybrids would start again from 0
+            inputs["position_ids"] = batch.tokens.new_full((rows, 1), length - 1)
+        with policy.compute.autocast():
+            output = policy.module(**inputs, use_cache=policy.trusts_cache, logits_to_keep=1)
         batch.cache = dict([(name, each) for name, each in output.items() if isinstance(each, StockCache)][:1])
         return output.logits[:, -1].float()

@@ -57,8 +57,12 @@ def _reading(what: str, name: str) -> Iterator[None]:
 
 
 def load_config(name: str) -> PreTrainedConfig:
+    if (Path(name) / "actor").is_dir() and not has_file(name, "config.json"):
+        raise InputError(f"{name} is a run or a checkpoint. Name one of its models, such as {Path(name) / 'actor'}.")
     with _reading("config", name):
-        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    config._attn_implementation = config._experts_implementation = None  # these can name code on the hub
+    return config
 
 
 def load_architecture(name: str) -> PreTrainedConfig:
@@ -91,7 +95,7 @@ def load_policy(name: str, mapped: bool = False) -> PreTrainedModel:
         if adapter := open_adapter(name):
             return _load_merged(adapter).requires_grad_().eval()
         dtype = stored_type(read_all(list_tensors(name)).values()) if mapped else torch.float32
-        model = _load_whole(name, AutoModelForCausalLM, name, dtype, trust_remote_code=False)
+        model = _load_whole(name, AutoModelForCausalLM, name, dtype, config=load_config(name), trust_remote_code=False)
         if dtype != torch.float32:
             widen_all_but_weights(model)
         return model.eval()
@@ -124,8 +128,14 @@ def _load_whole(
 
 
 def context_length(config: PreTrainedConfig) -> int | None:
-    length = getattr(config.get_text_config(), "max_position_embeddings", None)
-    return length if length is not None and length > 0 else None
+    lengths = (getattr(config.get_text_config(), key, None) for key in ("max_position_embeddings", "max_seq_len"))
+    return next((length for length in lengths if length is not None and length > 0), None)
+
+
+def rope_switch(config: PreTrainedConfig) -> int | None:
+    """In a longer sequence than this, LongRoPE encodes every position differently, the early ones too."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    return rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
 
 
 def stop_ids(name: str, tokenizer: PreTrainedTokenizerBase) -> frozenset[int]:

@@ -15,7 +15,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from greenroom.models import attention, kernels
 from greenroom.models.critic import ValueModel
-from greenroom.models.loading import quiet_transformers
+from greenroom.models.loading import quiet_transformers, rope_switch
 from greenroom.models.logprobs import Projection, from_features, from_logits
 from greenroom.models.lora import Adapter
 from greenroom.models.packing import Row
@@ -147,6 +147,8 @@ class PolicyNetwork(Network):
         super().__init__(model, model.base_model, compute)
         config = model.config.get_text_config()
         self.head_rows: int = head_rows(config.vocab_size, compute.device)
+        self.rope_switch = rope_switch(config)
+        self.trusts_cache = True  # transformers' own, on the stock path
         self._softcap = getattr(config, "final_logit_softcapping", None)
         self._scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
 

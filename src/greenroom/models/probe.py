@@ -1,8 +1,9 @@
 """The start-up check that decides between the tuned path and the stock one. Slow and right beats fast and wrong."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -30,6 +31,9 @@ def choose_path(name: str, network: Network) -> None:
         confirm_cuda_paths(name, network, calls)
     else:
         log.warning("The %s runs on transformers' stock forward pass, which is slower: %s.", name, reason)
+        if decodes(network) and not _stock_cache_agrees(network):
+            network.trusts_cache = False
+            log.warning("transformers' cache gives other results for this model, so the %s samples with none.", name)
 
 
 def unprobeable(config: PreTrainedConfig) -> str | None:
@@ -58,20 +62,28 @@ class _Witness(PackedLayout):
         return super().attend(layer, query, key, value)
 
 
-@torch.no_grad()
-def _disagreement(network: Network, calls: list[LayerCall]) -> str | None:
-    config = network.backbone.config.get_text_config()
-    tokens = np.random.default_rng(0).integers(config.vocab_size, size=13).tolist()
+@contextmanager
+def _probing(network: Network) -> Iterator[tuple[Row, Tensor]]:
+    """A few short sequences, and what the stock forward pass makes of them."""
+    tokens = np.random.default_rng(0).integers(network.backbone.config.get_text_config().vocab_size, size=13).tolist()
     sequences = [tokens[:7], tokens[:3] + tokens[7:9], tokens[9:]]
     row = next(pack([Query(each, [len(each) - 2, len(each) - 1]) for each in sequences], len(tokens)))
     compute = network.compute
     # Half precision's rounding would hide a real difference.
     network.compute = replace(compute, dtype=torch.float32, varlen=False, graphs=False)
     try:
-        network.use_tuned_path(False)
-        expected = _outputs(network, network.features(row))
+        with torch.no_grad():
+            network.use_tuned_path(False)
+            yield row, _outputs(network, network.features(row))
+    finally:
+        network.compute = compute
+        network.shards.abandon_pass()
+
+
+def _disagreement(network: Network, calls: list[LayerCall]) -> str | None:
+    with _probing(network) as (row, expected):
         network.use_tuned_path(True)
-        witness = _Witness(row, compute.device, calls)
+        witness = _Witness(row, network.compute.device, calls)
         try:
             if not _close(_outputs(network, network.features(row, witness)), expected):
                 return "packed rows give other results"
@@ -79,11 +91,14 @@ def _disagreement(network: Network, calls: list[LayerCall]) -> str | None:
                 return "cached decoding gives other results"
         except Exception as error:  # a family that we have never met can fail in any way
             return f"the tuned path raised {error!r}"
-    finally:
-        network.compute = compute
-        network.shards.abandon_pass()
-    asked = any(call.layer.window is not None for call in calls)
-    return "it applies its sliding window through a mask" if _slides(config) and not asked else None
+    masked = _slides(network.backbone.config.get_text_config()) and all(call.layer.window is None for call in calls)
+    return "it applies its sliding window through a mask" if masked else None
+
+
+def _stock_cache_agrees(policy: PolicyNetwork) -> bool:
+    with _probing(policy) as (row, expected), suppress(Exception):
+        return _close(_decode(policy, row), expected)
+    return False
 
 
 def _outputs(network: Network, features: Tensor) -> Tensor:
@@ -91,7 +106,7 @@ def _outputs(network: Network, features: Tensor) -> Tensor:
     return network.frozen_head()(features).log_softmax(-1) if isinstance(network, PolicyNetwork) else features
 
 
-def _decode(policy: Any, row: Row) -> Tensor:
+def _decode(policy: PolicyNetwork, row: Row) -> Tensor:
     sequences = [[row.tokens[place] for place in branch.path] for branch in row.branches]
     with decoding(policy, len(sequences), len(row)) as decoder:
         logits = decoder.admit([each[:-1] for each in sequences]), decoder.extend([each[-1] for each in sequences])

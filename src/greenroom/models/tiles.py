@@ -88,7 +88,7 @@ def _attend_branch(layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> T
     """Causal attention of a sequence's last tokens over all of it."""
     length = key.shape[2]
     shared = length - query.shape[2]
-    if layer.softcap is None and (layer.window is None or layer.window >= length):
+    if layer.softcap is None and (layer.window is None or layer.window >= length) and 2 * shared <= length:
         # The fused kernel aligns queries with the first keys, so blank ones stand in for the prefix.
         return attend(layer, pad(query, (0, 0, shared, 0)), key, value, None, causal=True)[:, :, shared:]
     strips = zip(range(shared, length, _STRIP_QUERIES), query.split(_STRIP_QUERIES, dim=2), strict=True)

@@ -3,13 +3,15 @@
 import copy
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch import nn
 from transformers import AutoModelForCausalLM, PreTrainedConfig
+from transformers.pytorch_utils import Conv1D
 
 from greenroom.config import Config
 from greenroom.config.training import RoleConfig
-from greenroom.models.kernels import linear_layers, weight_and_bias
 from greenroom.models.loading import quiet_transformers
 from greenroom.models.networks import head_rows
 
@@ -37,7 +39,10 @@ class ModelSize:
             model = AutoModelForCausalLM.from_config(copy.deepcopy(config))
         text = model.config.get_text_config()
         experts = [each for each in model.base_model.parameters() if each.ndim == 3]
-        widths = sum(sum(weight_and_bias(layer)[0].shape) for layer in linear_layers(model.base_model))
+        weights: list[Any] = [
+            each.weight for each in model.base_model.modules() if isinstance(each, nn.Linear | Conv1D)
+        ]
+        widths = sum(sum(weight.shape) for weight in weights) or text.hidden_size
         widths += (getattr(text, "num_experts_per_tok", None) or 0) * sum(sum(each.shape[1:]) for each in experts)
         layers, hidden = getattr(text, "num_hidden_layers", 1), text.hidden_size
         heads = getattr(text, "num_attention_heads", None) or 1
@@ -46,7 +51,7 @@ class ModelSize:
         key_width = getattr(text, "qk_head_dim", None) or key_width  # latent attention's keys are wider
         cached = layers * (getattr(text, "num_key_value_heads", None) or heads) * (key_width + value_width)
         parameters = sum(each.numel() for each in model.parameters())
-        linear = sum(weight_and_bias(layer)[0].numel() for layer in linear_layers(model.base_model))
+        linear = sum(weight.numel() for weight in weights)
         return cls(parameters, widths, layers, hidden, cached, text.vocab_size, linear)
 
     def gathered(self) -> int:

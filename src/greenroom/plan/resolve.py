@@ -4,6 +4,8 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedConfig
+
 from greenroom.algo.clock import Clock
 from greenroom.algo.pacing import longest_warm_up, steps_of_a_full_response
 from greenroom.config import Config
@@ -42,8 +44,7 @@ def make_plan(
     dtype = hardware.choose_dtype(config.dtype, device)
     policy, tokenizer = load_policy_config(config.model), load_tokenizer(config.model)
     critic = _inspect_critic(config, weights) if config.has_critic else None
-    shapes = [policy, critic.config] if critic else [policy]
-    context = min(filter(None, map(context_length, shapes)), default=None)
+    context = _context(policy, critic)
 
     inputs = open_inputs(config, source if training else None, reward, tokenizer, context)
 
@@ -72,6 +73,14 @@ def make_plan(
         clocks=_clocks(config),
         **_fit_to_machine(config, footprint, sharers=ranks or ranks_on_this_machine()),
     )
+
+
+def _context(policy: PreTrainedConfig, critic: CriticSource | None) -> int | None:
+    actors, critics = context_length(policy), context_length(critic.config) if critic else None
+    if critics is None or (actors is not None and actors <= critics):
+        return actors
+    log.warning("critic.model reads only %d tokens, so a prompt and its response are capped there together.", critics)
+    return critics
 
 
 def _inspect_critic(config: Config, weights: Path | None) -> CriticSource:

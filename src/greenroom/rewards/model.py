@@ -37,7 +37,6 @@ class ModelFacts:
 
 def read_model(source: str, label: str | int | None) -> ModelFacts:
     config, adapter = load_architecture(source), open_adapter(source)
-    config._attn_implementation = config._experts_implementation = None  # these can name code on the hub
     if adapter and (head := next((adapter.tensors[key] for key in _HEADS if key in adapter.tensors), None)):
         config.num_labels = head.shape[0]  # its base may be a language model
     elif config.architectures and not any(name.endswith("ForSequenceClassification") for name in config.architectures):

@@ -26,4 +26,5 @@ def restored(record: dict[str, Any], task_at: Callable[[int], Task], samples: in
         episode.open_with(opening["prompt"], opening["text"], tuple(record["tokens"][: opening["length"]]))
     episode.status, episode.response = Status(record.get("status", Status.PAUSED)), record.get("response", "")
     dialogue = Dialogue(**deepcopy(record["dialogue"])) if "dialogue" in record else None
-    return replace(episode, dialogue=dialogue, **{name: list(record[name]) for name in _LISTS})
+    lists: dict[str, Any] = {name: list(record[name]) for name in _LISTS}
+    return replace(episode, dialogue=dialogue, **lists)

@@ -34,7 +34,7 @@ def if_positive(value: float | None) -> float | None:
 def trackers(foreign: Foreign, key: str, names: Any) -> None:
     wanted = [str(name) for name in (names if isinstance(names, list) else [names])]
     if wanted := [name for name in wanted if name.lower() not in ("console", "none")]:
-        foreign.note(key, f"metrics go to metrics.jsonl in the run folder, not to {', '.join(wanted)}")
+        foreign.note(key, f"metrics go to metrics.jsonl, and not to {', '.join(wanted)}; see log.trackers")
 
 
 def length_penalty(limit: int, start: int, slope: float) -> list[dict[str, Any]]:

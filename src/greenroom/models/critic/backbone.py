@@ -28,7 +28,10 @@ def outline(checkpoint: Checkpoint) -> Any:
     if getattr(config, "quantization_config", None):
         raise InputError(f"{name} is quantized, and a critic trains in full precision. Use its unquantized version.")
     with refusing(f"the config of {name} describes no model that can be built"), torch.device("meta"):
-        return AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=torch.float32, trust_remote_code=False)
+        blank = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=torch.float32, trust_remote_code=False)
+    if blank.base_model is blank and hasattr(blank, "model"):  # Llama 4 names a part that only its multimodal form has
+        blank.base_model_prefix = "model"
+    return blank
 
 
 def rehearse(checkpoint: Checkpoint, blank: Any) -> tuple[Any, dict[str, Stored]]:
