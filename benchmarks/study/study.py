@@ -1,6 +1,7 @@
 """PPO, T-PPO and GRPO on a long-tailed task: tuned alike, compared on fresh seeds, then T-PPO's parts ablated.
 
-Finished runs are kept in the folder, so the study can be stopped and started again.
+Finished runs are kept in the folder, so the study can be stopped and started again. After changing the task or
+Greenroom, use another folder.
 """
 
 import argparse
@@ -17,7 +18,7 @@ from runner import COSTS, Curve, Trial, curves
 Settings = dict[str, Any]
 
 TUNING_SEEDS, ABLATION_SEEDS, REPORTED_SEEDS = (100, 101), (100, 101, 102), (0, 1, 2, 3, 4)
-TOKEN_BUDGET = 100_000  # a run's final reward is taken here, and `steps` below are enough to get there
+TOKEN_BUDGET = 100_000  # a run's final reward is taken here, or at its end if it never samples so many
 
 _CRITIC = {"critic.lr": 3e-3, "advantage.lam": 1}
 _SHARED = [{"actor.lr": lr, "actor.positive_lm_coef": lm} for lr, lm in product([2e-3, 6e-3], [0, 1])]
@@ -29,13 +30,14 @@ GRIDS = {
     "T-PPO": [{"steps": 90, **_CRITIC, **_WINDOW, **one, **other} for one, other in product(_SHARED, _WHITENING)],
     "GRPO": [{"steps": 60, "advantage.estimator": "grpo", **one, **other} for one, other in product(_SHARED, _GROUPS)],
 }
-VARIANTS = {
-    "T-PPO, both auto": {"rollout.window": "auto", "critic.warmup_steps": "auto"},
-    "T-PPO, lag 1": {"rollout.lag": 1},
+VARIANTS: dict[str, tuple[str, Settings]] = {
+    "T-PPO, both auto": ("T-PPO", {"rollout.window": "auto", "critic.warmup_steps": "auto"}),
+    "T-PPO, lag 1": ("T-PPO", {"rollout.lag": 1}),
+    "PPO, no LM loss": ("PPO", {"actor.positive_lm_coef": 0}),
+    "T-PPO, no LM loss": ("T-PPO", {"actor.positive_lm_coef": 0}),
 }
 ABLATIONS: list[Settings] = [
     {},
-    {"actor.positive_lm_coef": 0},
     {"advantage.whiten": "true"},
     {"advantage.whiten": "scale"},
     {"critic.warmup_steps": 8},
@@ -140,7 +142,7 @@ def main() -> None:
     )
     best = {"PPO": ppo, "T-PPO": study.tune("T-PPO")[0], "GRPO": study.tune("GRPO")[0]}
     if "compare" in asked.parts:
-        compared = best | {name: best["T-PPO"] | change for name, change in VARIANTS.items()}
+        compared = best | {name: best[method] | change for name, (method, change) in VARIANTS.items()}
         results = dict(zip(compared, study.run(list(compared.values()), REPORTED_SEEDS), strict=True))
         table(target, results, list(COSTS))
         plot(target, {name: results[name] for name in best}, study.folder / "curves.png")
