@@ -51,7 +51,7 @@ CASES = {
     },
     "every option of the estimator": {
         "rollout.window": 3,
-        "advantage.cut": "critic",
+        "advantage.cut": "repeat",
         "advantage.lam": 0.5,
         "advantage.critic_lam": 0.8,
         "advantage.length_alpha": 0.5,

@@ -109,6 +109,7 @@ def _advantage(foreign: Foreign, recipe: bool) -> dict[str, Any]:
         settings["advantage.length_alpha"] = foreign.number("algorithm.variable_lambda_scalar", 0.05)
     if recipe:
         settings["advantage.edge_tokens"] = foreign.number("algorithm.window_ignore_token_num", 8)
+        settings["advantage.cut"] = "repeat"
     return settings
 
 

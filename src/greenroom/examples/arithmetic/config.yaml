@@ -24,7 +24,6 @@ critic:
 
 advantage:
   lam: 1.0
-  cut: critic
   whiten: false
 
 eval:

@@ -19,5 +19,3 @@ actor:
 critic:
   lr: 3.0e-4
   lora: {rank: 8}
-advantage:
-  cut: critic
