@@ -230,8 +230,8 @@ def test_a_run_from_an_adapter_shares_its_base_and_resumes_exactly(first_run, tm
 
 
 def test_an_adapter_is_evaluated_as_its_run_evaluated_it(llama, tmp_path):
-    reward = f"reward={vowels.__module__}:vowels"
-    overrides = *OVERRIDES, "actor.lr=0.1", f"data.eval={write_rows(tmp_path / 'rows.jsonl')}", reward
+    reward, sampled = f"reward={vowels.__module__}:vowels", ["eval.temperature=1", "eval.samples=32"]
+    overrides = *OVERRIDES, *sampled, "actor.lr=0.1", f"data.eval={write_rows(tmp_path / 'rows.jsonl')}", reward
     last = outcome(run_toy(llama, tmp_path / "run", *overrides, reward=None))["metrics"][-1]
     before, after = (
         evaluate_model(toy_config(model, tmp_path, *overrides)) for model in (llama, tmp_path / "run" / "actor")

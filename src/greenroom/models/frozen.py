@@ -1,8 +1,10 @@
 """Faster stand-ins for a model's layers, which hold for as long as its weights don't change."""
 
 from collections.abc import Sequence
-from functools import partial
+from contextlib import suppress
+from functools import cache, partial
 from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,7 +28,26 @@ def frozen_forwards(backbone: nn.Module, compute: Compute) -> dict[nn.Module, Li
     for _, siblings in groupby(merged_weights(backbone), family):
         layers, weights, biases = zip(*siblings, strict=True)
         forwards |= zip(layers, _projections(weights, biases, compute), strict=True)
-    return forwards
+    norms = [each for each in names if _is_plain_rms_norm(type(each)) and hasattr(each, "variance_epsilon")]
+    return forwards | {norm: partial(_rms_norm, norm.weight, norm.variance_epsilon, norm.forward) for norm in norms}
+
+
+@cache
+def _is_plain_rms_norm(kind: type) -> bool:
+    """By its results, since families give one name to different things: Gemma's scales by 1 + weight."""
+    if not kind.__name__.endswith("RMSNorm"):
+        return False
+    inputs, weight = torch.linspace(-1, 2, 8)[None], torch.linspace(1, 2, 8)
+    with suppress(Exception), torch.no_grad():
+        norm = kind(8)
+        norm.weight.copy_(weight)
+        return torch.allclose(norm(inputs), torch.rms_norm(inputs, [8], weight, norm.variance_epsilon))
+    return False
+
+
+def _rms_norm(weight: Any, epsilon: Any, stock: Linear, inputs: Tensor) -> Tensor:
+    """One call in place of eight."""
+    return torch.rms_norm(inputs, weight.shape, weight, epsilon) if inputs.dtype is weight.dtype else stock(inputs)
 
 
 @torch.no_grad()
