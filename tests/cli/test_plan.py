@@ -29,6 +29,14 @@ def test_the_summary_says_what_was_found_and_nothing_is_written(plan):
     assert not Path("runs").exists()
 
 
+def test_a_checkpoint_that_training_would_resume_from_is_named(plan):
+    assert "resume" not in plan("output_dir=run").err
+    for name in ("step_9", "step_10", "step_11.damaged"):
+        Path("run/checkpoints", name).mkdir(parents=True)
+    result = plan("output_dir=run", "--json")
+    assert "would resume from" in result.err and "step_10" in result.err and json.loads(result.out)
+
+
 def test_a_broken_row_is_status_2(plan):
     Path("broken.jsonl").write_text('{"prompt": "a"}\n{"prompt": "b"}\n{"prompt"\n')
     result = plan("data.train=broken.jsonl")

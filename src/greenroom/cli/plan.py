@@ -1,12 +1,17 @@
 """`greenroom plan`."""
 
 import json
+import logging
 import sys
-from contextlib import redirect_stdout
+from contextlib import redirect_stdout, suppress
+from pathlib import Path
 
 from greenroom.cli.arguments import AsJson, ConfigArguments, config_from
 from greenroom.cli.ranks import Ranks
+from greenroom.runs.checkpoint import checkpoints_in
 from greenroom.text import printable
+
+log = logging.getLogger(__name__)
 
 
 def plan(arguments: ConfigArguments = None, as_json: AsJson = False, ranks: Ranks = None) -> None:
@@ -17,3 +22,6 @@ def plan(arguments: ConfigArguments = None, as_json: AsJson = False, ranks: Rank
     with redirect_stdout(sys.stderr):  # A reward file may print.
         planned = make_plan(config, ranks=ranks)
     print(json.dumps(planned.as_json(), indent=2) if as_json else printable("\n".join(planned.summary())))
+    with suppress(OSError):  # `train` says what is wrong with a folder
+        if saved := checkpoints_in(Path(config.output_dir) / "checkpoints"):
+            log.warning("This plans a new run. `train` would resume from %s instead.", saved[max(saved)])
