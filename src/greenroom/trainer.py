@@ -11,6 +11,7 @@ from greenroom.config import Config, load_config
 from greenroom.errors import InputError, RunError
 from greenroom.runs import settings
 from greenroom.runs.checkpoint import Checkpoint, State
+from greenroom.runs.details import step_details
 from greenroom.runs.display import progress_shown
 from greenroom.runs.logs import episode_record
 from greenroom.runs.monitor import Monitor
@@ -19,7 +20,7 @@ from greenroom.runs.stopping import Deadline, Signals
 from greenroom.runs.store import Store
 from greenroom.runs.trackers import require_installed
 from greenroom.types import Episode, Metrics
-from greenroom.world import Interrupted, join
+from greenroom.world import Interrupted, LostContact, join
 
 log = logging.getLogger(__name__)
 
@@ -126,7 +127,7 @@ class Trainer:
 
     def _open_logs(self) -> None:
         self._store.rewind(self.steps_done)
-        self._monitor = Monitor(self._store.path, self._world, self.config, self._plan.tokenizer, self.steps_done)
+        self._monitor = Monitor(self._store.path, self._world, self.config, self.steps_done)
         self._resources.callback(self._monitor.close)
 
     def _run(self) -> Metrics:
@@ -158,6 +159,8 @@ class Trainer:
     def _advance(self, step: int) -> State:
         try:
             report = self._loop.step(step)
+        except LostContact:  # a save needs every rank's shards
+            raise
         except Exception:
             if self._signals.failed_while_interruptible:  # no weight has changed since the boundary before
                 self._rescue()
@@ -187,8 +190,10 @@ class Trainer:
         return state
 
     def _accept(self, state: State, ended: list[Episode]) -> None:
-        self._store.log(state.metrics, [episode_record(one, state.step, self.config.log.tokens) for one in ended])
-        self._monitor.observe(state.metrics, ended)
+        episodes = [episode_record(one, state.step, self.config.log.tokens) for one in ended]
+        details = step_details(ended, state.step, self._plan.tokenizer, self.config.advantage.gamma)
+        self._store.log(state.metrics, episodes, details)
+        self._monitor.observe(state.metrics)
         self._state = state
 
     def _evaluated(self, state: State) -> State:
@@ -221,7 +226,6 @@ class Trainer:
         if self._state is None or (self._checkpoint and self._checkpoint.state is self._state):
             return
         with self._deadline.timing("save"):
-            self._monitor.flush()
             self._checkpoint = self._store.save(self._state, self._loop.roles, self._plan.tokenizer)
 
     def _prune(self) -> None:

@@ -5,6 +5,7 @@ dealt out, and its results are gathered.
 """
 
 import os
+import re
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -24,6 +25,10 @@ PATIENCE = timedelta(hours=6)
 
 class Interrupted(BaseException):
     """Abandons a step that has trained nothing yet. No `except Exception` in a reward can swallow it."""
+
+
+class LostContact(RunError):
+    """The ranks can do nothing more together."""
 
 
 @dataclass(frozen=True)
@@ -180,4 +185,7 @@ def watching_peers() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise RunError("Another rank has gone. The same command resumes from the last checkpoint.") from error
+        # Ranks that see the same death must use the same words, so that it is told once.
+        gone = re.search("(closed|reset) by peer|Broken pipe", str(error))
+        cause = "Another rank has gone" if gone else f"The ranks can't exchange data ({error})"
+        raise LostContact(f"{cause}. The same command resumes from the last checkpoint.") from error

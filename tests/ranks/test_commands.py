@@ -15,6 +15,7 @@ from runs.toy import lines, saved
 from greenroom.cli import main
 from greenroom.errors import RunError
 from greenroom.launch.local import _job_status
+from greenroom.world import LostContact, watching_peers
 
 
 def command(*arguments):
@@ -74,7 +75,29 @@ def test_a_killed_rank_is_named():
         _job_status({0: 1, 1: -signal.SIGKILL})
 
 
+def test_a_death_while_sampling_is_told_once(config, tmp_path):
+    (tmp_path / "fatal.py").write_text(
+        "import os, pathlib\n"
+        "def reward(response):\n"
+        f"    if os.environ['RANK'] == '1' and pathlib.Path({str(tmp_path / 'run/metrics.jsonl')!r}).read_text():\n"
+        "        os.kill(os.getpid(), 9)\n"
+        "    return len(response)\n"
+    )
+    settings = f"reward={tmp_path / 'fatal.py'}", "scoring.workers=0", "steps=99", "checkpoint.every=null"
+    launch = [sys.executable, "-m", "greenroom", "train", config, "--nproc", "2", *settings]
+    job = subprocess.run(launch, capture_output=True, text=True, check=False)
+    assert job.returncode == 1 and "Traceback" not in job.stderr
+    for words in ("Another rank has gone", "Rank 1 was ended by SIGKILL", "The same command"):
+        assert job.stderr.count(words) == 1, job.stderr
+
+
+@pytest.mark.parametrize("fault", ["NCCL error: unhandled system error", "Timed out waiting for recv operation"])
+def test_a_fault_that_is_no_death_keeps_its_cause(fault):
+    with pytest.raises(LostContact, match=fault), watching_peers():
+        raise RuntimeError(fault)
+
+
 def test_ray_is_asked_for_by_name(config, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     end = command("train", config, "--ray", "--nproc", "2")
-    assert end.status == 2 and "greenroom[ray]" in end.err
+    assert end.status == 2 and "pip install '.[ray]'" in end.err

@@ -137,6 +137,6 @@ def test_a_tracker_that_hangs_is_left_behind(llama, tmp_path, monkeypatch, caplo
 
 def test_a_missing_library_is_refused_before_anything_starts(llama, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    with pytest.raises(InputError, match=r"pip install 'greenroom\[wandb\]'"):
+    with pytest.raises(InputError, match=r"pip install '\.\[wandb\]'"):
         run_toy(llama, tmp_path / "run", "log.trackers=wandb")
     assert not (tmp_path / "run").exists()

@@ -37,6 +37,6 @@ class LogConfig(Section):
         list[Literal["tensorboard", "wandb", "mlflow"]],
         BeforeValidator(lambda names: [names] if isinstance(names, str) else names),
     ] = Field(default_factory=list)
-    """Where metrics also go. Each needs the extra of its name, as in `pip install 'greenroom[wandb]'`."""
+    """Where metrics also go. Each needs the extra of its name, as in `pip install '.[wandb]'` in the clone."""
     tokens: bool = False
     """Whether `episodes.jsonl` has ids, log-probs, values and advantages for every token."""

@@ -68,8 +68,5 @@ def _job_status(failures: Mapping[int, int]) -> int:
             return status
     for rank, code in failures.items():
         if code < 0 and code != -signal.SIGTERM:
-            raise RunError(
-                f"Rank {rank} was ended by {signal.Signals(-code).name}. "
-                "The same command resumes from the last checkpoint."
-            )
+            raise RunError(f"Rank {rank} was ended by {signal.Signals(-code).name}.")  # the others say what to do
     return min(statuses.values(), default=0)

@@ -17,7 +17,7 @@ def run_on_ray(config: Config, ranks: int) -> None:
         from ray.train import RunConfig, ScalingConfig, TrainingFailedError
         from ray.train.torch import TorchConfig, TorchTrainer
     except ImportError as error:
-        raise InputError(f"--ray needs Ray Train: pip install 'greenroom[ray]' ({error})") from error
+        raise InputError(f"--ray needs Ray Train ({error}). In Greenroom's clone, run: pip install '.[ray]'") from error
     try:
         ray.init(os.environ.get("RAY_ADDRESS", "auto"))
     except ConnectionError as error:

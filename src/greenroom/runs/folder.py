@@ -28,6 +28,8 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.metrics = Log(path / "metrics.jsonl")
         self.episodes = Log(path / "episodes.jsonl")
+        self.details = Log(path / "details.jsonl")
+        self._logs = (self.metrics, self.episodes, self.details)
         self._lock = FileLock(path / ".lock", thread_local=False)
         self._damaged: list[Path] = []
         try:
@@ -69,10 +71,14 @@ class RunFolder:
                 names = (path.with_name(f"{path.name}.damaged{count or ''}") for count in itertools.count())
                 aside = path.rename(next(name for name in names if not name.exists()))
                 log.warning("The damaged checkpoint is now %s.", aside)
-            self.metrics.cut_back(step)
-            self.episodes.cut_back(step)
+            for each in self._logs:
+                each.cut_back(step)
             self._unstamp_after(step)
             disk.flush(self.path)
+
+    def flush_logs(self) -> None:
+        for each in self._logs:
+            each.flush()
 
     def prune(self, keep: int, newest: Checkpoint) -> None:
         if newest.state.failing:

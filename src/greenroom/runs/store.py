@@ -37,17 +37,17 @@ class Store:
     def rewind(self, step: int) -> None:
         self._world.on_main(lambda: self._folder.rewind(step))
 
-    def log(self, metrics: Metrics, episodes: Sequence[Record]) -> None:
+    def log(self, metrics: Metrics, episodes: Sequence[Record], details: Record) -> None:
         def append() -> None:
             self._folder.episodes.append(episodes)
+            self._folder.details.append([details])
             self._folder.metrics.append([metrics])
 
         self._world.on_main(append)
 
     def save(self, state: State, roles: dict[str, "Learner"], tokenizer: Any) -> Checkpoint:
         def flush_logs() -> Path:  # first, since a checkpoint must never be ahead of them
-            self._folder.metrics.flush()
-            self._folder.episodes.flush()
+            self._folder.flush_logs()
             return self._folder.checkpoints / f"step_{state.step}"
 
         return Checkpoint.write(self._world.on_main(flush_logs), state, roles, tokenizer, self._world)

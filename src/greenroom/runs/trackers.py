@@ -51,7 +51,9 @@ class _Run:
 def require_installed(config: Config) -> None:
     for name in config.log.trackers:
         if find_spec(name) is None:
-            raise InputError(f"log.trackers has {name}, which isn't installed. Run: pip install 'greenroom[{name}]'")
+            raise InputError(
+                f"log.trackers has {name}, which isn't installed. In Greenroom's clone, run: pip install '.[{name}]'"
+            )
 
 
 class Trackers:
