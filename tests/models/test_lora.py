@@ -105,12 +105,14 @@ def test_activation_checkpointing_gives_the_stock_forwards_gradients(llama):
     assert max(relative_error(*pair) for pair in pairs) < 2e-4
 
 
-def test_sampling_runs_no_adapter_layer(llama, monkeypatch):
-    loop = loop_for(llama, BOTH)
-    monkeypatch.delattr(AdaptedLinear, "forward")
-    assert loop.pool.advance(1).segments
-    with pytest.raises(NotImplementedError):
-        loop.step(2)  # training does
+def test_sampling_runs_no_adapter_layer(llama):
+    loop, calls = loop_for(llama, BOTH), []
+    for layer in loop.actor.network.backbone.modules():
+        if isinstance(layer, AdaptedLinear):
+            layer.lora_A.default.register_forward_hook(lambda *_: calls.append("adapter"))
+    assert loop.pool.advance(1).segments and not calls
+    loop.step(2)
+    assert calls  # training does
 
 
 @pytest.mark.parametrize(

@@ -33,10 +33,10 @@ def build(
     plan: Plan, interruptible: Callable[[], AbstractContextManager[object]] = nullcontext, world: World = ALONE
 ) -> Loop:
     config, rollout = plan.config, plan.config.rollout
-    if plan.compute.device.type == "cpu":
-        keep_freed_memory()
     stage = Stage(plan.compute.device, offload=config.offload is True)
+    keep_freed_memory(False)
     actor, critic, reference = build_roles(plan, stage, world.for_another_thread())
+    keep_freed_memory()
     with ExitStack() as resources:
         engine = resources.enter_context(closing(build_engine(plan, actor, world)))
         engine.load(actor)

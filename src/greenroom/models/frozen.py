@@ -33,7 +33,7 @@ def frozen_forwards(backbone: nn.Module, compute: Compute) -> dict[nn.Module, Li
 
 
 @cache
-def _is_plain_rms_norm(kind: type) -> bool:
+def _is_plain_rms_norm(kind: Any) -> bool:
     """By its results, since families give one name to different things: Gemma's scales by 1 + weight."""
     if not kind.__name__.endswith("RMSNorm"):
         return False

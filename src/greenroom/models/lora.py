@@ -8,6 +8,7 @@ import copy
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -92,9 +93,23 @@ def _inject(backbone: PreTrainedModel, lora: LoraConfig, seed: int) -> Any:
         torch.default_generator.manual_seed(seed % 2**63)
         peft.inject_adapter_in_model(config, backbone)
     backbone.eval()
+    for layer in filter(_is_adapted, backbone.modules()):
+        layer.forward = partial(_adapted_forward, layer)
     config = copy.deepcopy(config)
     config.target_modules = sorted(targets)  # a set would be saved in another order each time
     return config
+
+
+def _is_adapted(module: Any) -> bool:
+    return hasattr(module, "get_delta_weight") and linear_layers(module.base_layer) == [module.base_layer]
+
+
+def _adapted_forward(layer: Any, inputs: Tensor) -> Tensor:
+    """What peft computes, but added in place. Its own way makes three more tensors of the output's size."""
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    outputs, narrow = layer.base_layer(rows), layer.lora_A.default(rows)
+    outputs.addmm_(narrow, layer.lora_B.default.weight.T.to(narrow.dtype), alpha=layer.scaling["default"])
+    return outputs.view(*inputs.shape[:-1], outputs.shape[-1])
 
 
 def _shapes(tensors: Mapping[str, Tensor]) -> dict[str, torch.Size]:
@@ -118,7 +133,7 @@ def share_equal_weights(model: nn.Module, donor: nn.Module) -> None:
 @torch.no_grad()
 def merged_weights(module: Any) -> Iterator[tuple[nn.Module, Tensor, Tensor | None]]:
     """Each linear layer with its weight and bias, any adapter folded in."""
-    if hasattr(module, "get_delta_weight") and linear_layers(module.base_layer) == [module.base_layer]:
+    if _is_adapted(module):
         weight, bias = weight_and_bias(module.base_layer)
         delta = module.get_delta_weight("default")
         yield module, weight + (delta.T if module.fan_in_fan_out else delta), bias

@@ -15,6 +15,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from greenroom.models import attention, kernels
 from greenroom.models.critic import ValueModel
+from greenroom.models.lean import lean_forwards
 from greenroom.models.loading import quiet_transformers, rope_switch
 from greenroom.models.logprobs import Projection, from_features, from_logits
 from greenroom.models.lora import Adapter
@@ -73,6 +74,7 @@ class Network:
         self._layers = [each for each in backbone.modules() if isinstance(each, GradientCheckpointingLayer)]
         # Nothing is ever padded here, and GPT-2's search for padding would wait for the device at every token.
         vars(backbone)["warn_if_padding_and_no_attention_mask"] = lambda *_: None
+        self._lean = lean_forwards(backbone, compute.onednn) if compute.device.type == "cpu" else {}
         self.use_tuned_path(False)
         if compute.onednn:
             for layer in kernels.linear_layers(backbone):
@@ -80,6 +82,10 @@ class Network:
 
     def use_tuned_path(self, tuned: bool) -> None:
         self.tuned = tuned
+        for module, forward in self._lean.items():  # for good, as activation checkpointing calls them again later
+            vars(module).pop("forward", None)
+            if tuned:
+                module.forward = forward
         with quiet_transformers():
             self.backbone.set_attn_implementation(attention.NAME if tuned else self._stock_attention)
 

@@ -68,11 +68,14 @@ def choose_decode_kernels(setting: str, device: torch.device, dtype: str) -> str
     return "onednn" if has_onednn() else "torch"
 
 
-def keep_freed_memory() -> None:
-    """glibc hands a large block back to the system when it is freed, and each pass then faults it in anew."""
+def keep_freed_memory(keep: bool = True) -> None:
+    """Whether glibc keeps large freed blocks for later, or hands them back to the system.
+
+    Keeping them spares every pass its page faults. While models load, it would only leave holes between their weights.
+    """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 2**25)
+        mallopt(_M_MMAP_THRESHOLD, 2**25 if keep else 2**17)
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 

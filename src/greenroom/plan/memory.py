@@ -21,6 +21,7 @@ _FP32 = 4
 _RUNTIME_BYTES = GIB // 2  # Python and its libraries, or CUDA's context
 _KEPT_PER_WIDTH = 1.2  # numbers kept for the backward pass, per input and output of a linear layer
 _LOGIT_COPIES = 2
+_HEAP_HOLES = 1.5  # glibc can't give a freed tensor's place to another of the same size
 
 
 @dataclass(frozen=True)
@@ -78,10 +79,12 @@ class Footprint:
     ranks: int
 
     def micro_batch_tokens(self, memory: int) -> int:
-        """A CPU gains nothing from products of more than about a thousand rows; a GPU does."""
-        share, most = (1 / 16, 2048) if self.device.type == "cpu" else (1 / 6, 16384)
+        """Each micro-batch reads its prompts again, so a larger one is faster. LoRA is for where memory is short."""
+        share, most = (1 / 32 if self.config.actor.lora else 1 / 16, 2048)
+        if self.device.type != "cpu":
+            share, most = 1 / 6, 16384
         token_bytes = max(size.widths for size in (self.actor, self.critic) if size) * _KEPT_PER_WIDTH * _FP32
-        return min(max(round(memory * share / token_bytes / 256), 1) * 256, most)
+        return min(max(round(memory * share / token_bytes / 128), 2) * 128, most)
 
     def cache_gib(self, memory: int) -> float:
         return max(float(round(memory / GIB / (8 if self.device.type == "cpu" else 4))), 0.5)
@@ -133,6 +136,7 @@ class Footprint:
         if self.longest_sequence > row_tokens:  # checkpointed: each layer's input, and one layer's insides
             per_token = size.layers * size.hidden + 2 * size.widths * _KEPT_PER_WIDTH / size.layers
             kept = max(kept, self.longest_sequence * per_token * _FP32)
+        kept *= _HEAP_HOLES if self.device.type == "cpu" else 1
         cast_weights = size.parameters * self.number_bytes if self.number_bytes < _FP32 else 0
         gathered = size.gathered() * _FP32 * (1 if role.lora else 2) if self.ranks > 1 else 0  # and their gradients
         return int(size.trained(role) * _FP32 / self.ranks + gathered + cast_weights + kept)

@@ -1,19 +1,21 @@
 # SmolLM2 gets better at one-step word problems. `greenroom eval config.yaml` gives the score that it starts from.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 output_dir: run
-steps: 24
+steps: 30
 
 data:
   train: train.jsonl # from make_problems.py
   eval: eval.jsonl
+  template: "{question} Answer in one short sentence."
 
 reward: math
 
 rollout:
   prompts: 8
   samples: 4
-  max_new_tokens: 64
-  window: 32
+  max_new_tokens: 48
+  window: 24
+  stop: ["\n"]
 
 actor:
   lr: 2.0e-5
