@@ -22,7 +22,8 @@ actor:
   positive_lm_coef: 1.0 # a right answer teaches all of its tokens, also those of earlier windows
 
 critic:
-  lr: 2.0e-5
+  lr: 1.0e-4
+  minibatches: 4
 
 advantage:
   lam: 1.0

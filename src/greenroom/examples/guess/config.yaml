@@ -1,7 +1,7 @@
 # A game of several turns: the model guesses a number, and is told "higher" or "lower".
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-output_dir: runs/guess
-steps: 60
+output_dir: run
+steps: 30
 data:
   train: games.jsonl
   template: "I am thinking of a number from {low} to {high}. Guess it. Reply with one number."
