@@ -185,7 +185,7 @@ def test_the_shipped_example_trains_and_evaluates(chat_model, tmp_path, monkeypa
         with pytest.raises(SystemExit, match="0"):
             main(command.split())
     assert json.loads(capsys.readouterr().out)["eval/prompts"] == 8
-    last = json.loads(Path("guess/runs/guess/metrics.jsonl").read_text().splitlines()[-1])
+    last = json.loads(Path("guess/run/metrics.jsonl").read_text().splitlines()[-1])
     assert last["env/turns"] > 1 and last["episodes/failed"] == 0
 
 
