@@ -63,9 +63,10 @@ def test_a_tiny_model_learns_a_toy_task(llama, tmp_path):
     """Each prompt asks for its own letter, so a policy that ignores the prompt can't earn more than a half."""
     (tmp_path / "task.py").write_text("def reward(response, answer):\n    return response.count(answer) / 4\n")
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "1", "answer": "x"}, {"prompt": "2", "answer": "y"}])
-    task = f"model={llama} data.train={rows} reward={tmp_path}/task.py:reward output_dir={tmp_path}/run steps=90"
-    rollout = "rollout.prompts=4 rollout.samples=8 rollout.max_new_tokens=4 rollout.window=2"
-    assert train(*task.split(), *rollout.split(), "actor.lr=3e-3", "critic.lr=3e-3") == 0
+    task = f"model={llama} data.train={rows} reward={tmp_path}/task.py:reward output_dir={tmp_path}/run steps=120"
+    rollout = "rollout.prompts=4 rollout.samples=16 rollout.max_new_tokens=4 rollout.window=2"
+    learning = "actor.lr=2e-3 actor.entropy_coef=0.05 critic.lr=3e-3 critic.epochs=2 advantage.lam=1"
+    assert train(*task.split(), *rollout.split(), *learning.split()) == 0
     rewards = [episode["reward"] for episode in lines(tmp_path / "run" / "episodes.jsonl")]
     assert fmean(rewards[:100]) < 0.1
     assert fmean(rewards[-100:]) > 0.8
