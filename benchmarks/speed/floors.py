@@ -49,6 +49,8 @@ def floors(model: str, steps: Sequence[Sequence[Episode]], machine: Machine) -> 
     for episodes in steps:
         [row] = pack([Query(tokens, [len(tokens) - 2]) for tokens, _ in episodes], budget=2**62)
         body_pass = 2 * body * len(row) + 4 * layers * queries * (sum(row.positions) + len(row))
+        unscored = max(len(row) - sum(actions for _, actions in episodes), 0)  # the last layer needs only their keys
+        body_pass -= 2 * unscored * (body // layers - 2 * hidden * keys)
         policy_pass = body_pass + 2 * head * sum(actions for _, actions in episodes)
         weights = (body + head) * machine.number_bytes
         cached = sum(sum(range(len(tokens) - actions + 1, len(tokens))) for tokens, actions in episodes)

@@ -13,6 +13,7 @@ from tiny import FAMILIES, tiny_model
 
 from greenroom.models import decoders, graphs
 from greenroom.models.decoders import bucket, decoding
+from greenroom.models.kernels import Products
 from greenroom.models.networks import Compute, PolicyNetwork
 from greenroom.models.packing import Query, pack
 from greenroom.models.probe import choose_path
@@ -24,7 +25,7 @@ only_stand_ins = pytest.mark.parametrize("device", ["cpu"], indirect=True)
 
 
 def network(family, device, dtype=FP32, **paths):
-    compute = Compute(torch.device(device), dtype, onednn=False, row_tokens=512, **paths)
+    compute = Compute(torch.device(device), dtype, Products("torch"), row_tokens=512, **paths)
     policy = PolicyNetwork(tiny_model(family).to(device), compute)
     choose_path("actor", policy)
     return policy
@@ -157,7 +158,7 @@ def test_no_pass_reads_from_the_device_or_mixes_in_a_host_tensor(family, monkeyp
     """`meta` tensors refuse both. torch's own `varlen_attn` runs here, as far as its shapes go."""
     monkeypatch.setattr(graphs, "capture", lambda step, device: step)
     monkeypatch.setattr(Compute, "autocast", lambda self: torch.autocast("cpu", enabled=False))
-    compute = Compute(torch.device("meta"), FP32, False, 512, varlen=family != "gemma2", graphs=True)
+    compute = Compute(torch.device("meta"), FP32, Products("torch"), 512, varlen=family != "gemma2", graphs=True)
     policy, sequences = PolicyNetwork(tiny_model(family).to("meta"), compute), forest(0, 12)
     policy.use_tuned_path(True)
     [row] = pack([Query(each, [0]) for each in sequences], 512)

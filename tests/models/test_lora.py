@@ -8,14 +8,16 @@ import torch
 from loops import flat, loop_for, relative_error, run, same, save_random_critic, watch_gradients, weights
 from models.critic.checkpoints import IDS, assert_values, edit_weights, load, noise
 from peft import AutoPeftModelForCausalLM, PeftModel
-from peft.tuners.lora import Linear as AdaptedLinear
 from runs.toy import outcome, run_toy, toy_config, vowels, write_rows
 from tiny import FAMILIES, save_tiny
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoModelForTokenClassification
 
 from greenroom.build import evaluate_model
 from greenroom.errors import InputError
+from greenroom.models.decoders import decoding
 from greenroom.models.loading import load_policy
+from greenroom.models.packing import Query, pack
 
 BOTH = {"actor.lora": {"rank": 2}, "critic.lora": {"rank": 3, "alpha": 5}, "actor.lr": 1e-2, "critic.lr": 1e-2}
 OVERRIDES = "actor.lora.rank=2", "critic.lora.rank=3", "actor.lr=1e-2", "critic.lr=1e-2"
@@ -105,14 +107,19 @@ def test_activation_checkpointing_gives_the_stock_forwards_gradients(llama):
     assert max(relative_error(*pair) for pair in pairs) < 2e-4
 
 
-def test_sampling_runs_no_adapter_layer(llama):
-    loop, calls = loop_for(llama, BOTH), []
-    for layer in loop.actor.network.backbone.modules():
-        if isinstance(layer, AdaptedLinear):
-            layer.lora_A.default.register_forward_hook(lambda *_: calls.append("adapter"))
-    assert loop.pool.advance(1).segments and not calls
-    loop.step(2)
-    assert calls  # training does
+def test_a_decode_step_does_no_work_for_the_adapter(llama):
+    def work(settings):
+        policy = loop_for(llama, settings).actor.network
+        with decoding(policy, slots=1, capacity=3) as decoder:
+            decoder.admit([[4, 5]])
+            with FlopCounterMode(display=False) as sampling:
+                decoder.extend([6])
+        with FlopCounterMode(display=False) as training:
+            policy.features(next(pack([Query([4, 5, 6], [2])], 3)))
+        return sampling.get_total_flops(), training.get_total_flops()
+
+    plain, adapted = work({}), work(BOTH)
+    assert adapted[0] == plain[0] > 0 and adapted[1] > plain[1]
 
 
 @pytest.mark.parametrize(

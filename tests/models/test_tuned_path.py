@@ -8,19 +8,21 @@ from loops import loop_for, relative_error, run
 from tiny import FAMILIES, save_tiny, tiny_model
 
 from greenroom.models import kernels
+from greenroom.models.compiled.library import has_compiler
 from greenroom.models.decoders import decoding
 from greenroom.models.networks import Compute, PolicyNetwork
 from greenroom.models.packing import Query, pack
 from greenroom.models.probe import choose_path
 
 TUNED = [family for family in FAMILIES if family != "lfm2"]
+KERNELS = ["torch", *["onednn"] * kernels.has_onednn(), *["compiled"] * has_compiler()]
+PLAIN_AND_BEST = sorted({"torch", KERNELS[-1]})
 
 
-def network(family, row_tokens=512, dtype=torch.float32, decode_kernel="compiled", **changes):
-    policy = PolicyNetwork(
-        tiny_model(family, **changes),
-        Compute(torch.device("cpu"), dtype, kernels.has_onednn(), row_tokens, decode_kernel),
-    )
+def network(family, row_tokens=512, dtype=torch.float32, kernel="torch", **changes):
+    products, compiled = kernels.Products(kernel), kernel == "compiled"
+    compute = Compute(torch.device("cpu"), dtype, products, row_tokens, kernel, compiled=compiled)
+    policy = PolicyNetwork(tiny_model(family, **changes), compute)
     choose_path("actor", policy)
     return policy
 
@@ -62,34 +64,68 @@ def assert_same_logprobs_and_gradients(policy, model, sequences):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(("longest", "row_tokens"), [(12, 512), (30, 20), (250, 512)])
-def test_logprobs_and_gradients_equal_the_stock_models(family, longest, row_tokens):
-    policy = network(family, row_tokens)
+@pytest.mark.parametrize("kernel", PLAIN_AND_BEST)
+def test_logprobs_and_gradients_equal_the_stock_models(family, longest, row_tokens, kernel):
+    policy = network(family, row_tokens, kernel=kernel)
     assert policy.tuned == (family in TUNED)
     assert_same_logprobs_and_gradients(policy, stock(family), forest(longest, longest))
 
 
 @pytest.mark.parametrize(("family", "changes"), [("llama", {}), ("mistral", {"sliding_window": 300}), ("gemma2", {})])
-def test_long_sequences_equal_the_stock_models(family, changes):
+@pytest.mark.parametrize("kernel", PLAIN_AND_BEST)
+def test_long_sequences_equal_the_stock_models(family, changes, kernel):
     changes = {**changes, "max_position_embeddings": 700}
-    assert_same_logprobs_and_gradients(network(family, 2048, **changes), stock(family, **changes), forest(1, 700)[:4])
+    policy = network(family, 2048, kernel=kernel, **changes)
+    assert policy.tuned
+    assert_same_logprobs_and_gradients(policy, stock(family, **changes), forest(1, 700)[:4])
 
 
 @pytest.mark.parametrize(
     ("family", "changes"),
     [("llama", {"hidden_size": 256, "intermediate_size": 320, "mlp_bias": True}), ("gpt2", {"n_embd": 256})],
 )
-@pytest.mark.parametrize("decode_kernel", ["compiled", "onednn"])
-def test_wide_layers_which_take_the_fast_kernels_equal_the_stock_models(family, changes, decode_kernel):
+@pytest.mark.parametrize("kernel", KERNELS[1:])
+def test_wide_layers_which_take_the_fast_kernels_equal_the_stock_models(family, changes, kernel):
     changes = {**changes, "initializer_range": 0.03, "vocab_size": 300}
-    policy = network(family, decode_kernel=decode_kernel, **changes)
+    policy = network(family, kernel=kernel, **changes)
     assert policy.tuned  # so its decoding passed the start-up comparison
-    assert_same_logprobs_and_gradients(policy, stock(family, **changes), forest(0, 20))
+    assert_same_logprobs_and_gradients(policy, stock(family, **changes), forest(0, 120))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+ODD_LLAMAS = [
+    ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 1, "head_dim": 6}),
+    ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 1e4}, "num_key_value_heads": 4}),
+    ("qwen2", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}),
+    ("qwen3", {"use_sliding_window": True, "sliding_window": 2, "max_window_layers": 0, "rms_norm_eps": 0.1}),
+]
+
+
+def scrambled(model):
+    """Norms start as ones and biases as zeros, which would hide their being left out."""
+    generator = torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.data += torch.randn(parameter.shape, generator=generator) / 4
+    return model
+
+
+@pytest.mark.parametrize(("family", "changes"), ODD_LLAMAS)
+@pytest.mark.parametrize("kernel", PLAIN_AND_BEST)
+def test_our_llama_layer_equals_the_stock_one_with_any_option(family, changes, kernel):
+    policy = network(family, 60, kernel=kernel, **changes)
+    assert policy.runs_as_llama
+    scrambled(policy.module)
+    assert_same_logprobs_and_gradients(policy, scrambled(stock(family, **changes)), forest(0, 70))
+
+
+@pytest.mark.parametrize(("family", "changes"), [*((each, {}) for each in FAMILIES), *ODD_LLAMAS])
+@pytest.mark.parametrize("kernel", PLAIN_AND_BEST)
 @torch.no_grad()
-def test_decoding_equals_the_stock_model_as_sequences_come_and_go(family):
-    policy, model, draw = network(family, row_tokens=16), stock(family), random.Random(0)
+def test_decoding_equals_the_stock_model_as_sequences_come_and_go(family, changes, kernel):
+    policy, model = network(family, 16, kernel=kernel, **changes), scrambled(stock(family, **changes))
+    assert policy.tuned == (family in TUNED)
+    scrambled(policy.module)
+    draw = random.Random(0)
     waiting, live = forest(0, 12), []
     with decoding(policy, slots=4, capacity=40) as decoder:
         for turn in range(14):

@@ -8,6 +8,7 @@ import torch
 from tiny import tiny_model, tiny_tokenizer
 
 from greenroom.errors import RunError
+from greenroom.models.kernels import Products
 from greenroom.models.networks import Compute, PolicyNetwork
 from greenroom.models.probe import choose_path
 from greenroom.rollout.embedded import EmbeddedEngine
@@ -24,7 +25,7 @@ def model_of(family):
 
 
 def engine_for(model, device, slots, unread_steps):
-    policy = PolicyNetwork(model.to(device), Compute(torch.device(device), torch.float32, False, 64))
+    policy = PolicyNetwork(model.to(device), Compute(torch.device(device), torch.float32, Products("torch"), 64))
     choose_path("actor", policy)
     engine = EmbeddedEngine(policy, STOP, slots * CONTEXT)
     engine.unread_steps = unread_steps

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from pathlib import Path
 
+from greenroom.build import heap
 from greenroom.build.engines import build_engine
 from greenroom.build.roles import build_roles
 from greenroom.config import Config
@@ -16,7 +17,7 @@ from greenroom.learner.meter import Meter
 from greenroom.learner.placement import Stage
 from greenroom.loop import Loop
 from greenroom.plan import Plan, make_plan
-from greenroom.plan.hardware import keep_freed_memory
+from greenroom.plan.memory import GIB
 from greenroom.rewards.scorer import Scorer
 from greenroom.rollout.engine import Engine
 from greenroom.rollout.evaluation import Evaluation
@@ -34,9 +35,11 @@ def build(
 ) -> Loop:
     config, rollout = plan.config, plan.config.rollout
     stage = Stage(plan.compute.device, offload=config.offload is True)
-    keep_freed_memory(False)
+    heap.return_freed_blocks()
     actor, critic, reference = build_roles(plan, stage, world.for_another_thread())
-    keep_freed_memory()
+    heap.keep_freed_blocks()
+    if plan.compute.device.type == "cpu":
+        heap.grow_in_huge_pages(int(min(plan.memory_gib, plan.total_memory_gib / 2) * GIB))
     with ExitStack() as resources:
         engine = resources.enter_context(closing(build_engine(plan, actor, world)))
         engine.load(actor)

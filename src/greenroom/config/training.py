@@ -141,10 +141,10 @@ class ComputeConfig(Section):
 
     forward: Literal["auto", "stock"] = "auto"
     """`auto` packs rows and uses Greenroom's cache where a start-up check finds them equal to the stock forward."""
-    kernels: Literal["auto", "onednn", "flash", "torch"] = "auto"
-    """Training's kernels. `auto` is oneDNN on AMD CPUs with AVX-512, and FlashAttention on CUDA in half precision."""
+    kernels: Literal["auto", "compiled", "onednn", "flash", "torch"] = "auto"
+    """Training's kernels. `auto` follows from the hardware and the model's size, as speed.md and gpu.md say."""
     decode_kernels: Literal["auto", "compiled", "onednn", "graphs", "torch"] = "auto"
-    """Sampling's. `auto` is graphs on CUDA, Greenroom's own for fp32 on Linux with gcc, else oneDNN on x86."""
+    """Sampling's. `compiled`, here too, is Greenroom's own: for fp32 on a CPU, on Linux with gcc."""
     micro_batch_tokens: PositiveCount | Auto = "auto"
     """Tokens in one forward and backward pass. A longer episode goes alone, with activation checkpointing."""
     cache_gib: Positive | Auto = "auto"

@@ -13,7 +13,7 @@ from greenroom.models.transfers import upload
 
 class Cache:
     def __init__(self, slots: int, capacity: int, device: torch.device) -> None:
-        self._slots, self._capacity, self.device = slots, capacity, device
+        self.slots, self.capacity, self.device = slots, capacity, device
         self._layers: dict[nn.Module, tuple[Tensor, Tensor]] = {}
         self.lengths = np.zeros(0, dtype=np.int64)  # of the live sequences
 
@@ -26,7 +26,7 @@ class Cache:
         if layer.module not in self._layers:
             # Zeros, because a mask doesn't hide the NaN that unwritten memory may hold.
             keys, values = (
-                each.new_zeros(self._slots, each.shape[1], self._capacity, each.shape[3]) for each in (key, value)
+                each.new_zeros(self.slots, each.shape[1], self.capacity, each.shape[3]) for each in (key, value)
             )
             self._layers[layer.module] = keys, values
         return self._layers[layer.module]

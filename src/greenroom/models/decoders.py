@@ -1,5 +1,6 @@
 """Next-token logits for a changing set of sequences, on the tuned path and on the stock one."""
 
+import ctypes
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +16,8 @@ from transformers import Cache as StockCache
 
 from greenroom.models import attention, graphs, kernels
 from greenroom.models.cache import Cache, DecodeStep, Prefill
+from greenroom.models.compiled.library import library
+from greenroom.models.compiled.llama_step import LlamaStep
 from greenroom.models.frozen import frozen_forwards
 from greenroom.models.networks import Network, PolicyNetwork
 from greenroom.models.packing import Query, pack
@@ -46,8 +49,12 @@ def decoding(policy: PolicyNetwork, slots: int, capacity: int) -> Iterator[Decod
     if not policy.tuned:
         yield StockDecoder(policy)
         return
-    kind = BucketedDecoder if policy.compute.graphs or policy.compute.device.type == "cuda" else TunedDecoder
-    with kernels.replaced_forwards(frozen_forwards(policy.backbone, policy.compute)):
+    compute = policy.compute
+    if policy.runs_as_llama and compute.decode_kernel == "compiled" and (built := library()):
+        yield LlamaDecoder(built, policy, slots, capacity)
+        return
+    kind = BucketedDecoder if compute.graphs or compute.device.type == "cuda" else TunedDecoder
+    with kernels.replaced_forwards(frozen_forwards(policy.backbone, compute)):
         yield kind(policy, slots, capacity)
 
 
@@ -85,6 +92,16 @@ class TunedDecoder:
             return attention.hidden_states(self._policy.backbone, tokens[:, None], positions[:, None], step)[:, 0]
 
 
+class LlamaDecoder(TunedDecoder):
+    @torch.inference_mode()
+    def __init__(self, built: ctypes.CDLL, policy: PolicyNetwork, slots: int, capacity: int) -> None:
+        super().__init__(policy, slots, capacity)
+        self._compiled_step = LlamaStep(built, policy.backbone, self.cache)
+
+    def _step(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        return self._compiled_step(tokens, positions)
+
+
 class BucketedDecoder(TunedDecoder):
     """Rounds each step up to one of a few shapes, and feeds it from fixed buffers, so that it can be a CUDA graph.
 
@@ -93,7 +110,6 @@ class BucketedDecoder(TunedDecoder):
 
     def __init__(self, policy: PolicyNetwork, slots: int, capacity: int) -> None:
         super().__init__(policy, slots, capacity)
-        self._capacity = capacity
         self._inputs = torch.zeros(2, slots, dtype=torch.long, device=policy.compute.device)
         self._graphs: dict[tuple[int, int], graphs.Step] = {}
 
@@ -102,7 +118,7 @@ class BucketedDecoder(TunedDecoder):
         self._inputs.zero_()  # spare rows idle at the start of slots that no live sequence has
         self._inputs[0, :live], self._inputs[1, :live] = tokens, positions
         rows = min(bucket(live, _FEWEST_ROWS), self._inputs.shape[1])
-        span = min(bucket(int(self.cache.lengths.max()) + 1, _SHORTEST_SPAN), self._capacity)
+        span = min(bucket(int(self.cache.lengths.max()) + 1, _SHORTEST_SPAN), self.cache.capacity)
         step = partial(self._forward, self._inputs[0, :rows], self._inputs[1, :rows], 0, span - 1)
         if compute.graphs and (rows, span) not in self._graphs:
             self._graphs[rows, span] = graphs.capture(step, compute.device)

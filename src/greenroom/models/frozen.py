@@ -28,17 +28,13 @@ def frozen_forwards(backbone: nn.Module, compute: Compute) -> dict[nn.Module, Li
     for _, siblings in groupby(merged_weights(backbone), family):
         layers, weights, biases = zip(*siblings, strict=True)
         forwards |= zip(layers, _projections(weights, biases, compute), strict=True)
-    norms: list[Any] = [each for each in names if hasattr(each, "variance_epsilon") and _is_plain_rms_norm(each)]
+    modules: list[Any] = list(names)
+    norms = [each for each in modules if hasattr(each, "variance_epsilon") and _is_plain_rms_norm(each.__class__)]
     return forwards | {norm: partial(_rms_norm, norm.weight, norm.variance_epsilon, norm.forward) for norm in norms}
 
 
-def _is_plain_rms_norm(module: nn.Module) -> bool:
-    kind: Any = type(module)
-    return _makes_plain_rms_norms(kind)
-
-
 @cache
-def _makes_plain_rms_norms(kind: Any) -> bool:
+def _is_plain_rms_norm(kind: Any) -> bool:
     """By its results, since families give one name to different things: Gemma's scales by 1 + weight."""
     if not kind.__name__.endswith("RMSNorm"):
         return False

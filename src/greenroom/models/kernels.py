@@ -1,12 +1,13 @@
 """Matrix multiplication for linear layers.
 
-On x86, PyTorch gives fp32 products to MKL, which leaves AMD's AVX-512 unused and is slow on few rows. oneDNN, which
+On x86, PyTorch gives fp32 products to MKL, which is slow on few rows, and leaves AMD's AVX-512 unused. oneDNN, which
 PyTorch also ships, does better at both, but only through private operators. They appear in this file alone, and
 `F.linear` is the fallback.
 """
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers.pytorch_utils import Conv1D
 
-from greenroom.models import few_rows
+from greenroom.models.compiled.library import library
+from greenroom.models.compiled.linear import PackedLinear, multiply
 
 Linear = Callable[[Tensor], Tensor]
 
@@ -36,39 +38,67 @@ def _onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
-class _OneDnnLinear(torch.autograd.Function):
+@dataclass(frozen=True)
+class Products:
+    """For callers that do their own backward pass. In half precision, torch's own products are oneDNN's already."""
+
+    kernel: str  # "torch", "onednn" or "compiled"
+
+    def linear(self, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if not self.is_special(rows, weight):
+            return F.linear(rows, weight, bias)
+        if self.kernel == "onednn":
+            return _onednn(rows, weight, bias)
+        product = self.added(None, rows, weight.T)
+        return product if bias is None else product.add_(bias)
+
+    def added(self, total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+        """`total` plus the product, in place."""
+        special = self.is_special(left, right)
+        if special and self.kernel == "compiled" and (built := library()):
+            return multiply(built, total, left, right)
+        if not special and total is not None and total.dtype == right.dtype:
+            return total.addmm_(left, right)
+        product = _onednn(left, right.T) if special and self.kernel == "onednn" else left @ right
+        return product if total is None else total.add_(product)
+
+    def is_special(self, left: Tensor, right: Tensor) -> bool:
+        large = right.numel() >= _SMALLEST_WEIGHT and left.numel() > 0
+        return self.kernel != "torch" and large and left.dtype == right.dtype == torch.float32
+
+
+class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(inputs if weight.requires_grad else None, weight)
-        return _onednn(inputs, weight, bias)
+    def forward(ctx: Any, products: Products, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(rows if weight.requires_grad else None, weight)
+        ctx.products = products
+        return products.linear(rows, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, weight = ctx.saved_tensors
-        for_inputs, for_weight, for_bias = ctx.needs_input_grad
-        rows = gradient.reshape(-1, gradient.shape[-1])
+        (rows, weight), (_, for_rows, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
         return (
-            _onednn(gradient, weight.T) if for_inputs else None,
-            _onednn(rows.T, inputs.reshape(len(rows), -1).contiguous().T) if for_weight else None,
-            rows.sum(0) if for_bias else None,
+            None,
+            ctx.products.added(None, gradient, weight) if for_rows else None,
+            ctx.products.added(None, gradient.T, rows) if for_weight else None,
+            gradient.sum(0) if for_bias else None,
         )
 
 
-def product(inputs: Tensor, weight: Tensor, bias: Tensor | None, onednn: bool) -> Tensor:
-    """`F.linear`, for callers that do their own backward pass. In half precision it is oneDNN's already."""
-    fast = onednn and weight.numel() >= _SMALLEST_WEIGHT and weight.dtype == torch.float32
-    return _onednn(inputs, weight, bias) if fast else F.linear(inputs, weight, bias)
+def gradient_of(parameter: Tensor) -> Tensor:
+    if parameter.grad is None:
+        parameter.grad = torch.zeros_like(parameter)
+    return parameter.grad
 
 
 def frozen_linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, kernel: str) -> Linear:
     """A layer for many small calls with no gradient: its weight is cast and laid out for the kernel just once."""
     weight, bias = weight.detach().to(dtype), None if bias is None else bias.detach().to(dtype)
-    if kernel != "torch" and weight.numel() >= _SMALLEST_WEIGHT:
-        if kernel == "compiled" and dtype == torch.float32 and (built := few_rows.library()):
-            return few_rows.PackedLinear(built, weight, bias)
-        if dtype != torch.float16 and has_onednn():
-            packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _DECODE_ROWS)
-            return lambda inputs: _onednn(inputs.to(dtype), packed, bias)
+    if kernel == "compiled" and dtype == torch.float32 and (built := library()):
+        return PackedLinear(built, weight, bias)
+    if kernel != "torch" and weight.numel() >= _SMALLEST_WEIGHT and dtype != torch.float16 and has_onednn():
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _DECODE_ROWS)
+        return lambda inputs: _onednn(inputs.to(dtype), packed, bias)
     return partial(F.linear, weight=weight, bias=bias)
 
 
@@ -81,11 +111,12 @@ def weight_and_bias(layer: Any) -> tuple[Tensor, Tensor | None]:
     return (layer.weight.T if isinstance(layer, Conv1D) else layer.weight), layer.bias
 
 
-def onednn_forward(layer: nn.Module, inputs: Tensor) -> Tensor:
+def linear_forward(products: Products, layer: nn.Module, inputs: Tensor) -> Tensor:
     weight, bias = weight_and_bias(layer)
-    if weight.numel() >= _SMALLEST_WEIGHT and inputs.numel() and not torch.is_autocast_enabled("cpu"):
-        return _OneDnnLinear.apply(inputs, weight, bias)
-    return F.linear(inputs, weight, bias)
+    if torch.is_autocast_enabled("cpu") or not products.is_special(inputs, weight):
+        return F.linear(inputs, weight, bias)
+    rows = inputs.reshape(-1, inputs.shape[-1]).contiguous()
+    return _Linear.apply(products, rows, weight, bias).view(*inputs.shape[:-1], -1)
 
 
 @contextmanager

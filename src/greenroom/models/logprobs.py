@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from greenroom.models.kernels import product
+from greenroom.models.kernels import Products, gradient_of
 
 CPU_BLOCK, _GPU_BLOCK = 2048, 32768
 
@@ -25,7 +25,7 @@ class Projection:
     scale: float
     softcap: float | None
     dtype: torch.dtype
-    onednn: bool
+    products: Products
 
     def blocks(self, width: int) -> Iterator[tuple[slice, Tensor, Tensor | None]]:
         """Parts of the weight and the bias, in the compute type. They give the logits up to a constant per row."""
@@ -65,7 +65,7 @@ class _Fused(torch.autograd.Function):
         inputs, chosen = features.to(head.dtype), torch.zeros_like(tokens, dtype=torch.float32)
         kept, summaries = [], []
         for words, weight, bias in head.blocks(CPU_BLOCK if features.is_cpu else _GPU_BLOCK):
-            logits = tempered(head.finish(product(inputs, weight, bias, head.onednn)), temperature)
+            logits = tempered(head.finish(head.products.linear(inputs, weight, bias)), temperature)
             places, here = _places(tokens, words)
             chosen += logits.gather(1, places)[:, 0] * here
             top = logits.amax(-1, keepdim=True)
@@ -97,11 +97,11 @@ class _Fused(torch.autograd.Function):
             if head.softcap is not None:
                 gradient *= 1 - ((logits + top[:, None]) * (temperature / head.softcap)).square_()
             if head.bias is not None and head.bias.requires_grad:
-                _gradient_of(head.bias)[words] += gradient.sum(0)
+                gradient_of(head.bias)[words] += gradient.sum(0)
             gradient = gradient.to(head.dtype)
-            for_inputs += product(gradient, weight.T, None, head.onednn)
+            head.products.added(for_inputs, gradient, weight)
             if head.weight.requires_grad:
-                _gradient_of(head.weight)[words] += product(gradient.T, inputs.T, None, head.onednn)
+                head.products.added(gradient_of(head.weight)[words], gradient.T, inputs)
         return for_inputs, None, None, None
 
 
@@ -109,9 +109,3 @@ def _places(tokens: Tensor, words: slice) -> tuple[Tensor, Tensor]:
     """Where in a block each token is, and whether it is there at all."""
     inside = tokens.clamp(words.start, words.stop - 1)
     return (inside - words.start)[:, None], inside == tokens
-
-
-def _gradient_of(parameter: Tensor) -> Tensor:
-    if parameter.grad is None:
-        parameter.grad = torch.zeros_like(parameter)
-    return parameter.grad

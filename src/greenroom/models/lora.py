@@ -6,7 +6,7 @@ no update can reach the wrong one.
 
 import copy
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from torch.nn.functional import linear
 from transformers import PreTrainedModel
 
 from greenroom.config.training import LoraConfig
@@ -82,8 +83,8 @@ def _inject(backbone: PreTrainedModel, lora: LoraConfig, seed: int) -> Any:
     import peft
 
     # With its parent's name: peft takes a bare `down_proj` to mean a mixture's stacked experts too.
-    linear = set(linear_layers(backbone))
-    targets = {".".join(name.split(".")[-2:]) for name, each in backbone.named_modules() if each in linear}
+    layers = set(linear_layers(backbone))
+    targets = {".".join(name.split(".")[-2:]) for name, each in backbone.named_modules() if each in layers}
     config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha or 2 * lora.rank, target_modules=list(targets))
     with (
         refusing(f"peft can't put LoRA on this {backbone.config.model_type} model; train it with lora=null"),
@@ -104,11 +105,20 @@ def _is_adapted(module: Any) -> bool:
     return hasattr(module, "get_delta_weight") and linear_layers(module.base_layer) == [module.base_layer]
 
 
+def unadapted(layer: Any) -> Any:
+    return getattr(layer, "base_layer", layer)
+
+
+def factors(layer: Any) -> tuple[Tensor, Tensor, float]:
+    """An adapted layer adds `scale * widening @ narrowing` to its weight."""
+    return layer.lora_A.default.weight, layer.lora_B.default.weight, layer.scaling["default"]
+
+
 def _adapted_forward(layer: Any, inputs: Tensor) -> Tensor:
     """What peft computes, but added in place. Its own way makes three more tensors of the output's size."""
-    rows = inputs.reshape(-1, inputs.shape[-1])
-    outputs, narrow = layer.base_layer(rows), layer.lora_A.default(rows)
-    outputs.addmm_(narrow, layer.lora_B.default.weight.T.to(narrow.dtype), alpha=layer.scaling["default"])
+    rows, (narrowing, widening, scale) = inputs.reshape(-1, inputs.shape[-1]), factors(layer)
+    outputs, narrow = layer.base_layer(rows), linear(rows, narrowing)
+    outputs.addmm_(narrow, widening.T.to(narrow.dtype), alpha=scale)
     return outputs.view(*inputs.shape[:-1], outputs.shape[-1])
 
 
@@ -130,13 +140,29 @@ def share_equal_weights(model: nn.Module, donor: nn.Module) -> None:
             setattr(model.get_submodule(owner), attribute, offered[name])
 
 
+def _change(layer: Any, whole: Callable[[Tensor], Tensor] = Tensor.detach) -> Tensor:
+    narrowing, widening, scale = factors(layer)
+    return (whole(widening) @ whole(narrowing)).mul_(scale)
+
+
+def merged_state(model: nn.Module, whole: Callable[[Tensor], Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """Whole tensors, one at a time, by a plain model's names for them, with any adapter merged."""
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        owner, adapted, leaf = name.partition(".base_layer.")
+        if adapted and leaf == "weight":
+            layer = model.get_submodule(owner)
+            change = _change(layer, whole)
+            yield f"{owner}.weight", whole(tensor) + (change.T if layer.fan_in_fan_out else change)
+        elif ".lora_" not in name:
+            yield name.replace(".base_layer.", "."), whole(tensor)
+
+
 @torch.no_grad()
 def merged_weights(module: Any) -> Iterator[tuple[nn.Module, Tensor, Tensor | None]]:
     """Each linear layer with its weight and bias, any adapter folded in."""
     if _is_adapted(module):
         weight, bias = weight_and_bias(module.base_layer)
-        delta = module.get_delta_weight("default")
-        yield module, weight + (delta.T if module.fan_in_fan_out else delta), bias
+        yield module, weight + _change(module), bias
     elif linear_layers(module) == [module]:
         yield module, *weight_and_bias(module)
     else:

@@ -1,25 +1,30 @@
 """A policy or a critic, as the learner and the engine use it: a body that reads rows, and a head on its output."""
 
-from collections.abc import Iterator
+import ctypes
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from greenroom.models import attention, kernels
+from greenroom.models.compiled.attention import CompiledLayout
+from greenroom.models.compiled.library import library
 from greenroom.models.critic import ValueModel
-from greenroom.models.lean import lean_forwards
+from greenroom.models.llama import Llama, is_llama
 from greenroom.models.loading import quiet_transformers, rope_switch
 from greenroom.models.logprobs import Projection, from_features, from_logits
-from greenroom.models.lora import Adapter
+from greenroom.models.lora import Adapter, merged_state
 from greenroom.models.packing import Row
+from greenroom.models.rowwise import CompiledRowwise, Rowwise
 from greenroom.models.shards import Shards
 from greenroom.models.tiles import PackedLayout
 from greenroom.models.transfers import upload
@@ -39,18 +44,20 @@ def head_rows(vocabulary: int, device: torch.device) -> int:
 class Compute:
     device: torch.device
     dtype: torch.dtype
-    onednn: bool
+    products: kernels.Products
     row_tokens: int
     decode_kernel: str = "torch"
     varlen: bool = False
     graphs: bool = False
+    compiled: bool = False  # attention, and a Llama's work between its products
 
-    @classmethod
-    def using(cls, kernels: str, decoding: str, device: torch.device, dtype: torch.dtype, row_tokens: int) -> "Compute":
-        """From the settled values of `compute.kernels` and `compute.decode_kernels`."""
-        graphs = decoding == "graphs"
-        linear = "torch" if graphs else decoding
-        return cls(device, dtype, kernels == "onednn", row_tokens, linear, varlen=kernels == "flash", graphs=graphs)
+    @property
+    def is_cpu_fp32(self) -> bool:
+        return self.device.type == "cpu" and self.dtype == torch.float32
+
+    def built(self) -> ctypes.CDLL | None:
+        """The compiled kernels, if passes over rows are to use them."""
+        return library() if self.compiled and self.is_cpu_fp32 else None
 
     def autocast(self) -> AbstractContextManager[object]:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
@@ -59,6 +66,8 @@ class Compute:
         return upload(numbers, self.device)
 
     def layout(self, row: Row) -> attention.Layout:
+        if built := self.built():
+            return CompiledLayout(built, row)
         return VarlenLayout(row, self.device, self.dtype) if self.varlen else PackedLayout(row, self.device)
 
 
@@ -74,18 +83,14 @@ class Network:
         self._layers = [each for each in backbone.modules() if isinstance(each, GradientCheckpointingLayer)]
         # Nothing is ever padded here, and GPT-2's search for padding would wait for the device at every token.
         vars(backbone)["warn_if_padding_and_no_attention_mask"] = lambda *_: None
-        self._lean = lean_forwards(backbone, compute.onednn) if compute.device.type == "cpu" else {}
+        self._is_llama = is_llama(backbone)
         self.use_tuned_path(False)
-        if compute.onednn:
+        if compute.products.kernel != "torch":
             for layer in kernels.linear_layers(backbone):
-                layer.forward = partial(kernels.onednn_forward, layer)
+                layer.forward = partial(kernels.linear_forward, compute.products, layer)
 
     def use_tuned_path(self, tuned: bool) -> None:
         self.tuned = tuned
-        for module, forward in self._lean.items():  # for good, as activation checkpointing calls them again later
-            vars(module).pop("forward", None)
-            if tuned:
-                module.forward = forward
         with quiet_transformers():
             self.backbone.set_attn_implementation(attention.NAME if tuned else self._stock_attention)
 
@@ -104,9 +109,12 @@ class Network:
         return self.shards.forward(partial(self._features, row, layout))
 
     def _features(self, row: Row, layout: attention.Layout | None) -> Tensor:
-        ids = self.compute.ids
-        recomputed = self._layers if torch.is_grad_enabled() and len(row) > self.compute.row_tokens else []
-        forwards = {layer: partial(checkpoint, layer.forward, use_reentrant=False) for layer in recomputed}
+        ids, forwards = self.compute.ids, self._llama_forwards(row)
+        if torch.is_grad_enabled() and len(row) > self.compute.row_tokens:
+            forwards = {
+                layer: partial(checkpoint, forwards.get(layer, layer.forward), use_reentrant=False)
+                for layer in self._layers
+            }
         with self.compute.autocast(), kernels.replaced_forwards(forwards):
             if not self.tuned:
                 tokens = ids(row.tokens)
@@ -114,6 +122,18 @@ class Network:
             layout = layout or self.compute.layout(row)
             hidden = attention.hidden_states(self.backbone, ids([row.tokens]), ids([row.positions]), layout)
             return hidden[0].index_select(0, ids(row.wanted))
+
+    @property
+    def runs_as_llama(self) -> bool:
+        return self.tuned and self._is_llama and self.compute.is_cpu_fp32
+
+    def _llama_forwards(self, row: Row) -> dict[nn.Module, Callable[..., Tensor]]:
+        if not self.runs_as_llama:
+            return {}
+        built = self.compute.built()
+        llama = Llama(CompiledRowwise(built) if built else Rowwise(), self.compute.products)
+        wanted = {self._layers[-1]: self.compute.ids(np.unique(row.wanted))}
+        return {layer: partial(llama.forward, layer, wanted.get(layer)) for layer in self._layers}
 
     def _stock(self, tokens: Tensor) -> Tensor:
         raise NotImplementedError
@@ -174,21 +194,11 @@ class PolicyNetwork(Network):
         return lambda features: head.finish(project(features.to(compute.dtype)))
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Whole tensors, one at a time, by a plain model's names for them, with any adapter merged."""
-        whole = self.shards.whole
-        for name, tensor in self.module.state_dict(keep_vars=True).items():
-            owner, adapted, leaf = name.partition(".base_layer.")
-            if adapted and leaf == "weight":
-                layer: Any = self.module.get_submodule(owner)
-                delta = whole(layer.lora_B.default.weight) @ whole(layer.lora_A.default.weight)
-                merged = whole(tensor) + layer.scaling["default"] * (delta.T if layer.fan_in_fan_out else delta)
-                yield f"{owner}.weight", merged
-            elif ".lora_" not in name:
-                yield name.replace(".base_layer.", "."), whole(tensor)
+        return merged_state(self.module, self.shards.whole)
 
     def _projection(self) -> Projection:
         layer, compute = self.module.get_output_embeddings(), self.compute
-        return Projection(layer.weight, layer.bias, self._scale, self._softcap, compute.dtype, compute.onednn)
+        return Projection(layer.weight, layer.bias, self._scale, self._softcap, compute.dtype, compute.products)
 
     def _stock(self, tokens: Tensor) -> Tensor:
         return self.module(input_ids=tokens, use_cache=False).logits

@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from greenroom.models.attention import Layer
+from greenroom.models.attention import Layer, Layout
 from greenroom.models.cuda_probe import LayerCall, confirm_cuda_paths
 from greenroom.models.decoders import decodes, decoding
 from greenroom.models.networks import Network, PolicyNetwork
 from greenroom.models.packing import Query, Row, pack
-from greenroom.models.tiles import PackedLayout
 
 log = logging.getLogger(__name__)
 
@@ -50,16 +49,15 @@ def unprobeable(config: PreTrainedConfig) -> str | None:
     return "its RoPE changes with length" if kinds & {"dynamic", "longrope"} else None
 
 
-class _Witness(PackedLayout):
+class _Witness:
     """Notes what each layer asks for."""
 
-    def __init__(self, row: Row, device: torch.device, calls: list[LayerCall]) -> None:
-        super().__init__(row, device)
-        self._calls = calls
+    def __init__(self, layout: Layout, calls: list[LayerCall]) -> None:
+        self._layout, self._calls = layout, calls
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         self._calls.append(LayerCall(layer, tuple((each.shape[1], each.shape[3]) for each in (query, key, value))))
-        return super().attend(layer, query, key, value)
+        return self._layout.attend(layer, query, key, value)
 
 
 @contextmanager
@@ -83,7 +81,7 @@ def _probing(network: Network) -> Iterator[tuple[Row, Tensor]]:
 def _disagreement(network: Network, calls: list[LayerCall]) -> str | None:
     with _probing(network) as (row, expected):
         network.use_tuned_path(True)
-        witness = _Witness(row, network.compute.device, calls)
+        witness = _Witness(network.compute.layout(row), calls)
         try:
             if not _close(_outputs(network, network.features(row, witness)), expected):
                 return "packed rows give other results"

@@ -1,7 +1,5 @@
 """What the machine is. Choices follow from this, never from timings or free memory, so that a seed gives one run."""
 
-import ctypes
-import platform
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -9,13 +7,15 @@ from pathlib import Path
 import psutil
 import torch
 
+from greenroom.config.training import ComputeConfig
 from greenroom.errors import InputError
-from greenroom.models.few_rows import has_compiler
-from greenroom.models.kernels import has_onednn
+from greenroom.models.compiled.library import has_compiler
+from greenroom.models.kernels import Products, has_onednn
+from greenroom.models.networks import Compute
 from greenroom.world import launched_ranks, ranks_on_this_machine
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_WORTH_COMPILING = 5_000_000  # parameters. A smaller model may be trained before the seconds that it takes are won back
 
 
 def choose_device(setting: str) -> torch.device:
@@ -44,39 +44,55 @@ def choose_dtype(setting: str, device: torch.device) -> str:
     return "bf16" if features.get("avx512_bf16") or features.get("amx_bf16") else "fp32"
 
 
-def choose_kernels(setting: str, device: torch.device, dtype: str) -> str:
-    """Where MKL uses all of the CPU's vector width, it is the faster on large products."""
+def choose_kernels(setting: str, device: torch.device, dtype: str, parameters: int) -> str:
     if device.type == "cuda":
         return "flash" if setting != "torch" and dtype != "fp32" and _has_flash_attention(device) else "torch"
-    if setting in ("auto", "flash"):
-        features = torch.cpu.get_capabilities()
-        setting = "onednn" if features.get("avx512_f") and features.get("sse4a") else "torch"  # only AMD has SSE4a
-    return setting if has_onednn() else "torch"
+    if _compiles(setting, dtype, parameters):
+        return "compiled"
+    wanted = setting == "onednn" or (setting != "torch" and _best_products() == "onednn")
+    return "onednn" if wanted and has_onednn() else "torch"
 
 
-def _has_flash_attention(device: torch.device) -> bool:
-    return torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability(device) >= (8, 0)
-
-
-def choose_decode_kernels(setting: str, device: torch.device, dtype: str) -> str:
+def choose_decode_kernels(setting: str, device: torch.device, dtype: str, parameters: int) -> str:
     if setting == "torch":
         return "torch"
     if device.type == "cuda":
         return "graphs"
-    if setting != "onednn" and dtype == "fp32" and has_compiler():
+    if _compiles(setting, dtype, parameters):
         return "compiled"
     return "onednn" if has_onednn() else "torch"
 
 
-def keep_freed_memory(keep: bool = True) -> None:
-    """Whether glibc keeps large freed blocks for later, or hands them back to the system.
+def settled_compute(config: ComputeConfig, device: torch.device, dtype: str) -> Compute:
+    assert config.micro_batch_tokens != "auto"
+    kernels, graphs = config.kernels, config.decode_kernels == "graphs"
+    return Compute(
+        device,
+        DTYPES[dtype],
+        Products(_best_products() if kernels == "compiled" else "onednn" if kernels == "onednn" else "torch"),
+        row_tokens=config.micro_batch_tokens,
+        decode_kernel="torch" if graphs else config.decode_kernels,
+        varlen=kernels == "flash",
+        graphs=graphs,
+        compiled=kernels == "compiled",
+    )
 
-    Keeping them spares every pass its page faults. While models load, it would only leave holes between their weights.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 2**25 if keep else 2**17)
-        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+def _compiles(setting: str, dtype: str, parameters: int) -> bool:
+    wanted = setting == "compiled" or (setting not in ("torch", "onednn") and parameters >= _WORTH_COMPILING)
+    return wanted and dtype == "fp32" and has_compiler()
+
+
+def _best_products() -> str:
+    """torch's MKL is tuned for Intel. On AMD it leaves AVX-512 unused, and is a little slow with AVX2."""
+    features = torch.cpu.get_capabilities()
+    if not features.get("sse4a"):  # only AMD has it
+        return "torch"
+    return "onednn" if features.get("avx512_f") and has_onednn() else "compiled"
+
+
+def _has_flash_attention(device: torch.device) -> bool:
+    return torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def total_memory(device: torch.device) -> int:

@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from greenroom.config import Config
 from greenroom.config.training import RoleConfig
+from greenroom.models.llama import is_llama
 from greenroom.models.loading import quiet_transformers
 from greenroom.models.networks import head_rows
 
@@ -20,6 +21,7 @@ GIB = 2**30
 _FP32 = 4
 _RUNTIME_BYTES = GIB // 2  # Python and its libraries, or CUDA's context
 _KEPT_PER_WIDTH = 1.2  # numbers kept for the backward pass, per input and output of a linear layer
+_KEPT_BY_OUR_LLAMA = 0.75  # the same in `models/llama.py`, with the few holes that it leaves
 _LOGIT_COPIES = 2
 _HEAP_HOLES = 1.5  # glibc can't give a freed tensor's place to another of the same size
 
@@ -33,6 +35,7 @@ class ModelSize:
     cached: int  # keys and values per token
     vocabulary: int
     linear: int  # the parameters of the body's linear layers
+    llama: bool
 
     @classmethod
     def of(cls, config: PreTrainedConfig) -> "ModelSize":
@@ -53,7 +56,7 @@ class ModelSize:
         cached = layers * (getattr(text, "num_key_value_heads", None) or heads) * (key_width + value_width)
         parameters = sum(each.numel() for each in model.parameters())
         linear = sum(weight.numel() for weight in weights)
-        return cls(parameters, widths, layers, hidden, cached, text.vocab_size, linear)
+        return cls(parameters, widths, layers, hidden, cached, text.vocab_size, linear, is_llama(model.base_model))
 
     def gathered(self) -> int:
         """The parameters that FSDP has whole at once: the embeddings, the head, a layer and the next one."""
@@ -83,7 +86,7 @@ class Footprint:
         share, most = (1 / 32 if self.config.actor.lora else 1 / 16, 2048)
         if self.device.type != "cpu":
             share, most = 1 / 6, 16384
-        token_bytes = max(size.widths for size in (self.actor, self.critic) if size) * _KEPT_PER_WIDTH * _FP32
+        token_bytes = max(self._kept(size) for size in (self.actor, self.critic) if size) * _FP32
         return min(max(round(memory * share / token_bytes / 128), 2) * 128, most)
 
     def cache_gib(self, memory: int) -> float:
@@ -128,15 +131,23 @@ class Footprint:
         """Weights, and AdamW's two moments."""
         return _FP32 * (size.parameters + (3 if role.lora else 2) * size.trained(role)) // self.ranks
 
+    def _runs_as_llama(self, size: ModelSize) -> bool:
+        tuned = self.config.compute.forward == "auto"
+        return tuned and size.llama and self.device.type == "cpu" and self.number_bytes == _FP32
+
+    def _kept(self, size: ModelSize) -> float:
+        """The numbers that a token keeps for the backward pass."""
+        return size.widths * (_KEPT_BY_OUR_LLAMA if self._runs_as_llama(size) else _KEPT_PER_WIDTH)
+
     def _training(self, size: ModelSize, role: RoleConfig, row_tokens: int) -> int:
         rollout = self.config.rollout
         response = self.longest_sequence - self.longest_prompt
         tokens = min(row_tokens, rollout.prompts * (self.longest_prompt + rollout.samples * response))
-        kept = tokens * size.widths * _KEPT_PER_WIDTH * (self.number_bytes + _FP32) / 2  # norms stay in fp32
+        kept = tokens * self._kept(size) * (self.number_bytes + _FP32) / 2  # norms stay in fp32
         if self.longest_sequence > row_tokens:  # checkpointed: each layer's input, and one layer's insides
-            per_token = size.layers * size.hidden + 2 * size.widths * _KEPT_PER_WIDTH / size.layers
+            per_token = size.layers * size.hidden + 2 * self._kept(size) / size.layers
             kept = max(kept, self.longest_sequence * per_token * _FP32)
-        kept *= _HEAP_HOLES if self.device.type == "cpu" else 1
+        kept *= _HEAP_HOLES if self.device.type == "cpu" and not self._runs_as_llama(size) else 1
         cast_weights = size.parameters * self.number_bytes if self.number_bytes < _FP32 else 0
         gathered = size.gathered() * _FP32 * (1 if role.lora else 2) if self.ranks > 1 else 0  # and their gradients
         return int(size.trained(role) * _FP32 / self.ranks + gathered + cast_weights + kept)

@@ -13,7 +13,6 @@ from greenroom.config.training import ActorConfig, ComputeConfig, CriticConfig
 from greenroom.errors import InputError
 from greenroom.models.critic import CriticSource, inspect_critic
 from greenroom.models.loading import context_length, load_policy_config, load_tokenizer
-from greenroom.models.networks import Compute
 from greenroom.plan import hardware
 from greenroom.plan.inputs import open_inputs
 from greenroom.plan.memory import GIB, Footprint, ModelSize
@@ -130,8 +129,10 @@ def _fit_to_machine(config: Config, footprint: Footprint, sharers: int) -> dict[
     memory = hardware.total_memory(device) // (sharers if device.type == "cpu" else 1)
     tokens = footprint.micro_batch_tokens(memory) if asked.micro_batch_tokens == "auto" else asked.micro_batch_tokens
     cache_gib = footprint.cache_gib(memory) if asked.cache_gib == "auto" else asked.cache_gib
-    kernels = hardware.choose_kernels(asked.kernels, device, config.dtype)
-    decode_kernels = hardware.choose_decode_kernels(asked.decode_kernels, device, config.dtype)
+    kernels = hardware.choose_kernels(asked.kernels, device, config.dtype, footprint.actor.parameters)
+    decode_kernels = hardware.choose_decode_kernels(
+        asked.decode_kernels, device, config.dtype, footprint.actor.parameters
+    )
     offload = config.offload
     if offload == "auto":
         offload = device.type != "cpu" and footprint.peak_bytes(tokens, cache_gib, offload=False) > _SAFE_SHARE * memory
@@ -147,7 +148,7 @@ def _fit_to_machine(config: Config, footprint: Footprint, sharers: int) -> dict[
     )
     return {
         "config": config.model_copy(update={"offload": offload, "compute": settled}),
-        "compute": Compute.using(kernels, decode_kernels, device, hardware.DTYPES[config.dtype], tokens),
+        "compute": hardware.settled_compute(settled, device, config.dtype),
         "cache_tokens": footprint.cache_tokens(cache_gib),
         "memory_gib": needed / GIB,
         "total_memory_gib": memory / GIB,

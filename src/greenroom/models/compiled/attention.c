@@ -1,0 +1,168 @@
+/* Causal attention, over a packed row and over the cache. A token's heads lie side by side in its row.
+ *
+ * Heads that share keys go in as a run of queries, so that those keys are read once for all of them. */
+
+#include "matrix.h"
+
+typedef struct {
+    size width, window; /* of a head, and in tokens */
+    float scale;
+} settings;
+
+/* Neighbouring queries of one branch. Its path, as far as the last of them, lists the rows of their keys. */
+typedef struct {
+    int64_t first, queries, path, length;
+} tile;
+
+/* Outside of `from` and `to` the weights are 0. A row has room for whole vectors. */
+INLINE void softmax(float *scores, size count, size from, size to, float scale) {
+    const size padded = parts(count, LANES) * LANES;
+    float top = -INFINITY, sum = 0;
+    FOR (key, from) scores[key] = -INFINITY;
+    FOR (key, padded - to) scores[to + key] = -INFINITY;
+#pragma omp simd reduction(max : top)
+    FOR (key, padded) top = scores[key] > top ? scores[key] : top;
+#pragma omp simd reduction(+ : sum)
+    FOR (key, padded) sum += scores[key] = exponential((scores[key] - top) * scale);
+    EACH (key, padded) scores[key] *= 1 / sum;
+}
+
+/* One tile and one head of keys, and the thread's room to work on them. */
+typedef struct {
+    tile tile;
+    settings layer;
+    size head, group, unseen, seen;
+    const int64_t *keys;
+    float *room;
+} task;
+
+INLINE task
+nth_task(size index, const tile *tiles, const int64_t *paths, matrix query, matrix key, settings layer, matrix rooms) {
+    const size heads = key.columns / layer.width;
+    const tile tile = tiles[index / heads];
+    const size unseen = most(tile.length - tile.queries + 1 - layer.window, 0);
+    return (task){
+        tile,
+        layer,
+        index % heads,
+        query.columns / key.columns,
+        unseen,
+        tile.length - unseen,
+        paths + tile.path + unseen,
+        at(rooms, omp_get_thread_num(), 0)
+    };
+}
+
+INLINE matrix take_room(task *task, size rows, size columns) {
+    const matrix taken = {task->room, rows, columns, parts(columns, LANES) * LANES, 1};
+    task->room = at(taken, rows, 0);
+    return taken;
+}
+
+INLINE float *query_in(matrix states, const task *task, size row) {
+    return at(
+        states, task->tile.first + row / task->group, (task->head * task->group + row % task->group) * task->layer.width
+    );
+}
+
+INLINE float *key_in(matrix states, const task *task, size row) {
+    return at(states, task->keys[row], task->head * task->layer.width);
+}
+
+static matrix gather_queries(task *task, matrix states) {
+    const matrix found = take_room(task, task->tile.queries * task->group, task->layer.width);
+    FOR (row, found.rows) memcpy(at(found, row, 0), query_in(states, task, row), found.columns * sizeof(float));
+    return found;
+}
+
+static matrix gather_keys(task *task, matrix states) {
+    const matrix found = take_room(task, task->seen, task->layer.width);
+    FOR (row, found.rows) memcpy(at(found, row, 0), key_in(states, task, row), found.columns * sizeof(float));
+    return found;
+}
+
+static void scatter_queries(const task *task, matrix states, matrix found) {
+    FOR (row, found.rows) memcpy(query_in(states, task, row), at(found, row, 0), found.columns * sizeof(float));
+}
+
+static void add_to_keys(const task *task, matrix states, matrix found) {
+    FOR (row, found.rows) {
+        float *sums = key_in(states, task, row);
+        EACH (column, found.columns) sums[column] += at(found, row, 0)[column];
+    }
+}
+
+static matrix product(task *task, matrix left, matrix right) {
+    const matrix out = take_room(task, left.rows, right.columns);
+    multiply_alone(out, left, right, 0);
+    return out;
+}
+
+static matrix weigh(task *task, matrix queries, matrix keys) {
+    const matrix weights = product(task, queries, transposed(keys));
+    FOR (row, weights.rows) {
+        const size to = task->seen - task->tile.queries + row / task->group + 1;
+        softmax(at(weights, row, 0), task->seen, most(to - task->layer.window, 0), to, task->layer.scale);
+    }
+    return weights;
+}
+
+void attend(
+    matrix out, matrix query, matrix key, matrix value, const tile *tiles, size count, const int64_t *paths,
+    settings layer, matrix rooms
+) {
+#pragma omp parallel for schedule(dynamic) num_threads(rooms.rows)
+    FOR (index, count * key.columns / layer.width) {
+        task task = nth_task(index, tiles, paths, query, key, layer, rooms);
+        const matrix weights = weigh(&task, gather_queries(&task, query), gather_keys(&task, key));
+        scatter_queries(&task, out, product(&task, weights, gather_keys(&task, value)));
+    }
+}
+
+/* The weights are worked out again. `for_key` and `for_value` start as zeros. */
+void attend_back(
+    matrix for_query, matrix for_key, matrix for_value, matrix gradient, matrix query, matrix key, matrix value,
+    const tile *tiles, size count, const int64_t *paths, settings layer, matrix rooms
+) {
+#pragma omp parallel for schedule(dynamic) ordered num_threads(rooms.rows)
+    FOR (index, count * key.columns / layer.width) {
+        task task = nth_task(index, tiles, paths, query, key, layer, rooms);
+        const matrix queries = gather_queries(&task, query), keys = gather_keys(&task, key);
+        const matrix weights = weigh(&task, queries, keys), pulls = gather_queries(&task, gradient);
+        const matrix for_scores = product(&task, pulls, transposed(gather_keys(&task, value)));
+        FOR (row, weights.rows) {
+            float *weight = at(weights, row, 0), *pull = at(for_scores, row, 0);
+            const float mean = dot(weight, pull, task.seen);
+            EACH (column, task.seen) pull[column] = weight[column] * (pull[column] - mean) * layer.scale;
+        }
+        scatter_queries(&task, for_query, product(&task, for_scores, keys));
+        const matrix for_keys = product(&task, transposed(for_scores), queries);
+        const matrix for_values = product(&task, transposed(weights), pulls);
+#pragma omp ordered /* tiles share keys, and the order of a sum must not depend on timing */
+        add_to_keys(&task, for_key, for_keys), add_to_keys(&task, for_value, for_values);
+    }
+}
+
+/* One more token for each sequence, which is stored too. A row of `keys` or `values` is one head of one slot. */
+void attend_cached(
+    matrix out, matrix query, matrix key, matrix value, matrix keys, matrix values, const int64_t *positions,
+    settings layer, matrix rooms
+) {
+    const size width = layer.width, heads = key.columns / width, group = query.columns / key.columns;
+#pragma omp parallel for schedule(dynamic) num_threads(rooms.rows)
+    FOR (index, query.rows * heads) {
+        const size slot = index / heads, head = index % heads, seen = least(positions[slot] + 1, layer.window);
+        const size first = (positions[slot] + 1 - seen) * width, last = (seen - 1) * width;
+        float *cached_keys = at(keys, index, first), *cached_values = at(values, index, first);
+        float *queries = at(query, slot, head * group * width), *results = at(out, slot, head * group * width);
+        const matrix weights = {at(rooms, omp_get_thread_num(), 0), group, seen, parts(seen, LANES) * LANES, 1};
+        memcpy(cached_keys + last, at(key, slot, head * width), width * sizeof(float));
+        memcpy(cached_values + last, at(value, slot, head * width), width * sizeof(float));
+        FOR (place, seen) {
+            fetch(cached_values + place * width, width);
+            FOR (row, group) *at(weights, row, place) = dot(queries + row * width, cached_keys + place * width, width);
+        }
+        FOR (row, group) softmax(at(weights, row, 0), seen, 0, seen, layer.scale);
+        multiply_alone(dense(results, group, width), weights, dense(cached_values, seen, width), 0);
+    }
+}

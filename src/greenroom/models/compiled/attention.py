@@ -1,0 +1,83 @@
+"""Attention over a packed row, by the kernels of `attention.c`."""
+
+import ctypes
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from greenroom.models.attention import Layer
+from greenroom.models.compiled.library import Settings
+from greenroom.models.packing import Row
+from greenroom.models.tiles import PackedLayout
+
+_TILE_ROWS = 96  # queries times the heads that share their keys. More would waste work above the diagonal
+_WIDEST_VECTOR = 16
+
+
+def settings(layer: Layer, width: int) -> Settings:
+    return Settings(width, layer.window or 2**62, layer.scale)
+
+
+def rooms(*shapes: tuple[int, int]) -> Tensor:
+    """Room for each thread to hold matrices of these shapes. It is torch that allocates, so that running out raises."""
+    size = sum(rows * -(-columns // _WIDEST_VECTOR) * _WIDEST_VECTOR for rows, columns in shapes)
+    return torch.empty(torch.get_num_threads(), size, dtype=torch.float32)
+
+
+class CompiledLayout:
+    def __init__(self, built: ctypes.CDLL, row: Row) -> None:
+        self.built, self._row = built, row
+        self._paths = np.concatenate([branch.path for branch in row.branches], dtype=np.int64)
+        self._longest = max(row.positions) + 1
+        self._tiles: dict[int, np.ndarray] = {}
+
+    def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        heads, width = query.shape[1], query.shape[3]
+        if layer.softcap is not None or value.shape[3] != width:
+            return self._general.attend(layer, query, key, value)
+        by_token = (states.squeeze(0).transpose(0, 1).flatten(1).contiguous() for states in (query, key, value))
+        attended = _Attention.apply(self, settings(layer, width), heads // key.shape[1], *by_token)
+        return attended.view(1, -1, heads, width).transpose(1, 2)
+
+    def work(self, layer: Settings, group: int) -> tuple[Any, ...]:
+        """The last arguments of either kernel."""
+        queries = -(-_TILE_ROWS // group)
+        if queries not in self._tiles:
+            self._tiles[queries] = self._cut(queries)
+        tiles, rows, keys = self._tiles[queries], queries * group, min(self._longest, layer.window + queries)
+        shapes = [(rows, layer.width)] * 3 + [(keys, layer.width)] * 4 + [(rows, keys)] * 2
+        return tiles.ctypes.data, len(tiles), self._paths.ctypes.data, layer, rooms(*shapes)
+
+    def _cut(self, queries: int) -> np.ndarray:
+        """Rows that are `tile`s of attention.c."""
+        tiles, path = [], 0
+        for branch in self._row.branches:
+            for start in range(branch.shared, len(branch.path), queries):
+                end = min(start + queries, len(branch.path))
+                tiles.append((branch.path[start], end - start, path, end))
+            path += len(branch.path)
+        return np.array(tiles, dtype=np.int64)
+
+    @cached_property
+    def _general(self) -> PackedLayout:
+        return PackedLayout(self._row, torch.device("cpu"))
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, layout: CompiledLayout, layer: Settings, group: int, *states: Tensor) -> Tensor:
+        ctx.save_for_backward(*states)
+        ctx.fixed = layout, layer, group
+        attended = torch.empty_like(states[0])
+        layout.built.attend(attended, *states, *layout.work(layer, group))
+        return attended
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (layout, layer, group), (query, key, value) = ctx.fixed, ctx.saved_tensors
+        gradients = torch.empty_like(query), torch.zeros_like(key), torch.zeros_like(value)
+        layout.built.attend_back(*gradients, gradient.contiguous(), query, key, value, *layout.work(layer, group))
+        return None, None, None, *gradients

@@ -1,0 +1,91 @@
+"""Builds the C files beside this one, and describes tensors to them."""
+
+import ctypes
+import logging
+import shutil
+import subprocess
+import sys
+import tempfile
+from ctypes import c_float, c_int, c_ssize_t, c_void_p
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+log = logging.getLogger(__name__)
+
+_FLAGS = ("-O2", "-march=native")
+
+
+class Matrix(ctypes.Structure):
+    """`matrix` in matrix.h. A kernel takes a tensor in its place."""
+
+    _fields_ = [("data", c_void_p)] + [(name, c_ssize_t) for name in ("rows", "columns", "row_step", "column_step")]
+
+    @classmethod
+    def of(cls, tensor: Tensor | None, any_steps: bool = False) -> "Matrix":
+        if tensor is None:
+            return cls()
+        rows = tensor[None] if tensor.ndim == 1 else tensor
+        if rows.dtype is not torch.float32 or not rows.is_cpu or rows.ndim != 2:
+            raise ValueError(f"expected an fp32 matrix on the CPU, got {tensor.type()} {list(tensor.shape)}")
+        if not any_steps and rows.stride(1) != 1 and rows.shape[1] > 1:
+            raise ValueError("expected a matrix whose columns are neighbours in memory")
+        matrix = cls(rows.data_ptr(), *rows.shape, *rows.stride())
+        matrix.keeps_alive = tensor
+        return matrix
+
+    @classmethod
+    def from_param(cls, given: "Matrix | Tensor | None") -> "Matrix":
+        return given if isinstance(given, Matrix) else cls.of(given)
+
+
+class Settings(ctypes.Structure):
+    """`settings` in attention.c."""
+
+    _fields_ = [("width", c_ssize_t), ("window", c_ssize_t), ("scale", c_float)]
+
+
+_TILES: list[Any] = [c_void_p, c_ssize_t, c_void_p, Settings, Matrix]
+_ARGUMENTS: dict[str, list[Any]] = {
+    "multiply": [Matrix] * 3 + [c_int],
+    "pack_whole": [Matrix] * 2,
+    "multiply_few": [Matrix] * 4 + [c_int],
+    "normalize": [Matrix] * 3 + [c_float],
+    "normalize_back": [Matrix] * 5 + [c_float],
+    "rotate": [Matrix] * 4 + [c_float],
+    "gate": [Matrix] * 3,
+    "gate_back": [Matrix] * 5,
+    "attend": [Matrix] * 4 + _TILES,
+    "attend_back": [Matrix] * 7 + _TILES,
+    "attend_cached": [Matrix] * 6 + [c_void_p, Settings, Matrix],
+}
+
+
+def has_compiler() -> bool:
+    return sys.platform == "linux" and shutil.which("gcc") is not None
+
+
+@cache
+def library() -> ctypes.CDLL | None:
+    try:
+        return compile_library(*_FLAGS)
+    except (OSError, subprocess.SubprocessError) as error:
+        log.warning("This run is slower than it could be, as Greenroom's kernels did not compile: %s", error)
+        return None
+
+
+def compile_library(*flags: str) -> ctypes.CDLL:
+    sources = sorted(Path(__file__).parent.glob("*.c"))
+    compiling = [*flags, "-fopenmp", "-fPIC", "-fno-math-errno", "-fno-trapping-math", "-c", *map(str, sources)]
+    # With no OpenMP library, so that it takes torch's: two pools of threads would fight for the cores.
+    linking = ["-shared", *(f"{source.stem}.o" for source in sources), "-o", "kernels.so"]
+    with tempfile.TemporaryDirectory() as folder:
+        for command in (compiling, linking):
+            subprocess.run(["gcc", *command], cwd=folder, check=True, capture_output=True, timeout=120)
+        built = ctypes.CDLL(str(Path(folder) / "kernels.so"))
+    for name, arguments in _ARGUMENTS.items():
+        getattr(built, name).argtypes, getattr(built, name).restype = arguments, None
+    return built

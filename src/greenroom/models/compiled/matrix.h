@@ -1,0 +1,76 @@
+/* What the kernels share: vectors as wide as the CPU has, and views of fp32 matrices. */
+
+#include <math.h>
+#include <omp.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#ifndef LANES
+#if defined(__AVX512F__)
+#define LANES 16
+#elif defined(__AVX__)
+#define LANES 8
+#else
+#define LANES 4
+#endif
+#endif
+
+#define LINE 16 /* floats in a cache line */
+#define INLINE static inline __attribute__((always_inline))
+#define FOR(index, count) for (size index = 0; index < (count); index++)
+#define EACH(index, count) _Pragma("omp simd") FOR (index, count)
+
+typedef ptrdiff_t size;
+typedef float vector __attribute__((vector_size(LANES * sizeof(float)), aligned(sizeof(float))));
+
+typedef struct {
+    float *data;
+    size rows, columns, row_step, column_step;
+} matrix;
+
+INLINE size least(size one, size other) { return one < other ? one : other; }
+INLINE size most(size one, size other) { return one > other ? one : other; }
+INLINE size parts(size whole, size part) { return (whole + part - 1) / part; }
+
+INLINE float *at(matrix of, size row, size column) { return of.data + row * of.row_step + column * of.column_step; }
+INLINE matrix dense(float *data, size rows, size columns) { return (matrix){data, rows, columns, columns, 1}; }
+INLINE matrix transposed(matrix of) { return (matrix){of.data, of.columns, of.rows, of.column_step, of.row_step}; }
+
+/* Up to `count` of them. */
+INLINE matrix rows_of(matrix of, size first, size count) {
+    return (matrix){at(of, first, 0), least(count, of.rows - first), of.columns, of.row_step, of.column_step};
+}
+INLINE matrix columns_of(matrix of, size first, size count) {
+    return transposed(rows_of(transposed(of), first, count));
+}
+
+/* Into the second cache. */
+INLINE void fetch(const float *from, size count) {
+    for (size line = 0; line < count; line += LINE) __builtin_prefetch(from + line, 0, 2);
+}
+
+/* libm's is not vectorised unless NaN is given up, and a run must see its NaNs. */
+INLINE float exponential(float x) {
+    const float rounder = 0x1.8p23f, bounded = x > 88 ? 88 : x; /* adding it leaves an integer in the last bits */
+    union {
+        float number;
+        uint32_t bits;
+    } power = {bounded * 1.44269504f + rounder};
+    const float twos = power.number - rounder, rest = bounded - twos * 0.693359375f + twos * 2.12194440e-4f;
+    float series = 1 / 5040.f;
+    series = ((series * rest + 1 / 720.f) * rest + 1 / 120.f) * rest + 1 / 24.f;
+    series = (((series * rest + 1 / 6.f) * rest + 1 / 2.f) * rest + 1) * rest + 1;
+    power.bits = (power.bits + 127) << 23;
+    return x < -87 ? 0 : series * power.number;
+}
+
+INLINE float dot(const float *one, const float *other, size count) {
+    float sum = 0;
+#pragma omp simd reduction(+ : sum)
+    FOR (index, count) sum += one[index] * other[index];
+    return sum;
+}
+
+/* `out` becomes, or has added to it, `left` times `right`. On the calling thread. */
+void multiply_alone(matrix out, matrix left, matrix right, int add);

@@ -1,0 +1,77 @@
+/* A Llama layer's work between its products, each part in one pass over memory. A row is a token. */
+
+#include "matrix.h"
+
+#define FEW_ROWS 32 /* not worth waking the other threads for */
+
+INLINE float inverse_rms(const float *inputs, size width, float epsilon) {
+    return 1 / sqrtf(dot(inputs, inputs, width) / width + epsilon);
+}
+
+void normalize(matrix out, matrix inputs, matrix weight, float epsilon) {
+#pragma omp parallel for if (out.rows > FEW_ROWS)
+    FOR (row, out.rows) {
+        const float *input = at(inputs, row, 0), scale = inverse_rms(input, out.columns, epsilon);
+        EACH (column, out.columns) at(out, row, 0)[column] = input[column] * scale * weight.data[column];
+    }
+}
+
+/* Each row of `for_weight` sums a run of tokens, so that the result doesn't depend on the number of threads. */
+void normalize_back(
+    matrix for_inputs, matrix for_weight, matrix gradient, matrix inputs, matrix weight, float epsilon
+) {
+    const size width = inputs.columns;
+#pragma omp parallel for
+    FOR (run, for_weight.rows)
+        for (size row = inputs.rows * run / for_weight.rows; row < inputs.rows * (run + 1) / for_weight.rows; row++) {
+            const float *input = at(inputs, row, 0), *pull = at(gradient, row, 0);
+            float *out = at(for_inputs, row, 0), *sums = at(for_weight, run, 0);
+            const float scale = inverse_rms(input, width, epsilon);
+            EACH (column, width) out[column] = pull[column] * weight.data[column] * scale;
+            const float along = dot(out, input, width) * scale * scale / width;
+            EACH (column, width) {
+                out[column] -= input[column] * along;
+                sums[column] += pull[column] * input[column] * scale;
+            }
+        }
+}
+
+/* RoPE on each head of a row, in place or not. A `direction` of -1 turns back. */
+void rotate(matrix out, matrix inputs, matrix cosines, matrix sines, float direction) {
+    const size half = cosines.columns / 2;
+#pragma omp parallel for if (out.rows > FEW_ROWS)
+    FOR (row, out.rows)
+        for (size head = 0; head < out.columns; head += 2 * half) {
+            const float *input = at(inputs, row, head), *cosine = at(cosines, row, 0), *sine = at(sines, row, 0);
+            EACH (pair, half) {
+                const float first = input[pair], second = input[half + pair];
+                at(out, row, head)[pair] = first * cosine[pair] - direction * second * sine[pair];
+                at(out, row, head)[half + pair] = second * cosine[pair] + direction * first * sine[pair];
+            }
+        }
+}
+
+INLINE float sigmoid(float x) { return 1 / (1 + exponential(-x)); }
+
+void gate(matrix out, matrix gates, matrix ups) {
+#pragma omp parallel for
+    FOR (row, out.rows)
+        EACH (column, out.columns) {
+            const float gate = at(gates, row, 0)[column];
+            at(out, row, 0)[column] = gate * sigmoid(gate) * at(ups, row, 0)[column];
+        }
+}
+
+/* `gradient` becomes that of the gates, and `out` is what `gate` gave. */
+void gate_back(matrix gradient, matrix for_ups, matrix out, matrix gates, matrix ups) {
+#pragma omp parallel for
+    FOR (row, out.rows)
+        EACH (column, out.columns) {
+            const float gate = at(gates, row, 0)[column], up = at(ups, row, 0)[column],
+                        pull = at(gradient, row, 0)[column];
+            const float open = sigmoid(gate);
+            at(out, row, 0)[column] = gate * open * up;
+            at(for_ups, row, 0)[column] = gate * open * pull;
+            at(gradient, row, 0)[column] = pull * up * open * (1 + gate * (1 - open));
+        }
+}

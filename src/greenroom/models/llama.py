@@ -1,0 +1,169 @@
+"""A Llama layer over a packed row, in fp32 on the CPU.
+
+It stands in for transformers' own. It passes over memory less often, keeps two fifths less for the backward pass, and
+adds its weights' gradients straight to their `.grad`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from greenroom.models.attention import Layer, Layout
+from greenroom.models.kernels import Products, gradient_of
+from greenroom.models.lora import factors, unadapted
+from greenroom.models.rowwise import Rowwise
+
+# By name, since other families' layers of this shape also clamp, scale or drop out.
+_MODELS = {family + "Model" for family in ("Llama", "Mistral", "Qwen2", "Qwen3")}
+
+
+def is_llama(backbone: Any) -> bool:
+    return (
+        type(backbone).__name__ in _MODELS
+        and backbone.config.hidden_act == "silu"
+        and all(type(unadapted(each)) is nn.Linear for layer in backbone.layers for each in projections(layer))
+    )
+
+
+def projections(layer: Any) -> list[nn.Module]:
+    attention, mlp = layer.self_attn, layer.mlp
+    of_attention = [attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj]
+    return [*of_attention, mlp.gate_proj, mlp.up_proj, mlp.down_proj]
+
+
+def attention_of(layer: Any) -> Layer:
+    attention = layer.self_attn
+    windowed = attention.config if type(attention).__name__ == "MistralAttention" else attention
+    return Layer(attention, attention.scaling, getattr(windowed, "sliding_window", None), softcap=None)
+
+
+@dataclass(frozen=True)
+class Llama:
+    rowwise: Rowwise
+    products: Products
+
+    def forward(
+        self,
+        layer: Any,
+        wanted: Tensor | None,
+        hidden_states: Tensor,
+        *,
+        position_embeddings: Sequence[Tensor],
+        greenroom_layout: Layout,
+        **_: Any,
+    ) -> Tensor:
+        """Only the `wanted` tokens go on after attention. That is for the last layer, which no other token reads."""
+        query, key, value, output, gate, up, down = projections(layer)
+        whole, angles, attention = hidden_states.squeeze(0), [each[0] for each in position_embeddings], layer.self_attn
+
+        states = list(self._project(self._norm(whole, layer.input_layernorm), query, key, value))
+        for index, name in enumerate(["q_norm", "k_norm"]):
+            normed = self._norm(states[index], getattr(attention, name)) if hasattr(attention, name) else states[index]
+            states[index] = _Rotated.apply(self.rowwise, normed, *angles)
+        by_head = (each.view(1, len(whole), -1, attention.head_dim).transpose(1, 2) for each in states)
+        attended = greenroom_layout.attend(attention_of(layer), *by_head).transpose(1, 2).reshape(len(whole), -1)
+
+        hidden, attended = (whole, attended) if wanted is None else (whole[wanted], attended[wanted])
+        hidden = self._project(attended, output)[0].add_(hidden)
+        opened = self._project(self._norm(hidden, layer.post_attention_layernorm), gate, up)
+        hidden = _Gated.apply(self, down, *opened, *down.parameters()).add_(hidden)
+        return (hidden if wanted is None else whole.index_copy(0, wanted, hidden))[None]
+
+    def _norm(self, inputs: Tensor, norm: Any) -> Tensor:
+        rows = inputs.view(-1, len(norm.weight))
+        return _Normed.apply(self.rowwise, rows, norm.weight, norm.variance_epsilon).view_as(inputs)
+
+    def _project(self, inputs: Tensor, *layers: nn.Module) -> Sequence[Tensor]:
+        return _Projected.apply(self.products, layers, inputs, *(each for one in layers for each in one.parameters()))
+
+
+def _through(products: Products, layer: Any, inputs: Tensor) -> Tensor:
+    base = unadapted(layer)
+    outputs = products.linear(inputs, base.weight, base.bias)
+    if base is not layer:
+        narrowing, widening, scale = factors(layer)
+        outputs.addmm_(inputs @ narrowing.T, widening.T, alpha=scale)
+    return outputs
+
+
+def _back_to_inputs(products: Products, layers: Sequence[Any], gradients: Sequence[Tensor]) -> Tensor:
+    total = None
+    for layer, gradient in zip(layers, gradients, strict=True):
+        total = products.added(total, gradient, unadapted(layer).weight)
+        if unadapted(layer) is not layer:
+            narrowing, widening, scale = factors(layer)
+            total.addmm_(gradient @ widening, narrowing, alpha=scale)
+    assert total is not None
+    return total
+
+
+def _back_to_weights(products: Products, layer: Any, inputs: Tensor, gradient: Tensor) -> None:
+    if unadapted(layer) is not layer:
+        narrowing, widening, scale = factors(layer)
+        gradient_of(narrowing).addmm_((gradient @ widening).T, inputs, alpha=scale)
+        gradient_of(widening).addmm_(gradient.T, inputs @ narrowing.T, alpha=scale)
+    elif layer.weight.requires_grad:
+        layer.weight.grad = products.added(layer.weight.grad, gradient.T, inputs)
+        if layer.bias is not None:
+            gradient_of(layer.bias).add_(gradient.sum(0))
+
+
+# These two are given their layers' parameters only so that autograd knows to call `backward`.
+class _Projected(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, products: Products, layers: Sequence[nn.Module], inputs: Tensor, *_: Tensor) -> Any:
+        ctx.save_for_backward(inputs)
+        ctx.fixed = products, layers
+        return tuple(_through(products, layer, inputs) for layer in layers)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (products, layers), (inputs,) = ctx.fixed, ctx.saved_tensors
+        for layer, gradient in zip(layers, gradients, strict=True):
+            _back_to_weights(products, layer, inputs, gradient)
+        for_inputs = _back_to_inputs(products, layers, gradients) if ctx.needs_input_grad[2] else None
+        return None, None, for_inputs, *(None for _ in ctx.needs_input_grad[3:])
+
+
+class _Gated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, llama: Llama, layer: nn.Module, gates: Tensor, ups: Tensor, *_: Tensor) -> Tensor:
+        ctx.save_for_backward(gates, ups)
+        ctx.fixed = llama, layer
+        return _through(llama.products, layer, llama.rowwise.gate(gates, ups))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        llama, layer = ctx.fixed
+        for_gated = _back_to_inputs(llama.products, [layer], [gradient])
+        for_gates, for_ups, gated = llama.rowwise.gate_back(for_gated, *ctx.saved_tensors)
+        _back_to_weights(llama.products, layer, gated, gradient)
+        return None, None, for_gates, for_ups, *(None for _ in ctx.needs_input_grad[4:])
+
+
+class _Normed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rowwise: Rowwise, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        ctx.save_for_backward(inputs, weight)
+        ctx.fixed = rowwise, epsilon
+        return rowwise.normalize(inputs, weight, epsilon)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        rowwise, epsilon = ctx.fixed
+        return None, *rowwise.normalize_back(gradient.contiguous(), *ctx.saved_tensors, epsilon), None
+
+
+class _Rotated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rowwise: Rowwise, inputs: Tensor, cosines: Tensor, sines: Tensor) -> Tensor:
+        ctx.fixed = rowwise, cosines, sines
+        return rowwise.rotate(inputs, cosines, sines, 1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        rowwise, cosines, sines = ctx.fixed
+        return None, rowwise.rotate(gradient.contiguous(), cosines, sines, -1), None, None

@@ -1,0 +1,72 @@
+"""A Llama layer's work between its products, forward and backward. Tensors are contiguous, a row to a token."""
+
+import ctypes
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+_RUNS = 32  # of tokens, that the compiled kernel sums apart
+
+
+class Rowwise:
+    def normalize(self, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        return (inputs * _inverse_rms(inputs, epsilon)).mul_(weight)
+
+    def normalize_back(self, gradient: Tensor, inputs: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+        scale = _inverse_rms(inputs, epsilon)
+        unit = inputs * scale
+        along = gradient * unit
+        for_inputs = (gradient * weight).addcmul_(unit, (along @ weight)[:, None], value=-1 / len(weight))
+        return for_inputs.mul_(scale), along.sum(0)
+
+    def rotate(self, inputs: Tensor, cosines: Tensor, sines: Tensor, direction: int) -> Tensor:
+        """RoPE on each head of a row. A `direction` of -1 turns back."""
+        half = cosines.shape[1] // 2
+        pairs, sines = inputs.view(len(inputs), -1, 2, half), sines[:, None, :half]
+        turned = pairs * cosines[:, None, None, :half]
+        turned[:, :, 0].addcmul_(pairs[:, :, 1], sines, value=-direction)
+        turned[:, :, 1].addcmul_(pairs[:, :, 0], sines, value=direction)
+        return turned.view_as(inputs)
+
+    def gate(self, gates: Tensor, ups: Tensor) -> Tensor:
+        return silu(gates).mul_(ups)
+
+    def gate_back(self, gradient: Tensor, gates: Tensor, ups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The two gradients, and what `gate` gave. `gradient` is used up."""
+        opened = silu(gates)
+        for_ups = opened * gradient
+        return torch.ops.aten.silu_backward(gradient.mul_(ups), gates), for_ups, opened.mul_(ups)
+
+
+def _inverse_rms(inputs: Tensor, epsilon: float) -> Tensor:
+    return (torch.linalg.vector_norm(inputs, dim=1, keepdim=True).square() / inputs.shape[1] + epsilon).rsqrt()
+
+
+class CompiledRowwise(Rowwise):
+    """The same, each in one pass over memory."""
+
+    def __init__(self, built: ctypes.CDLL) -> None:
+        self._built = built
+
+    def normalize(self, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        self._built.normalize(normed := torch.empty_like(inputs), inputs, weight, epsilon)
+        return normed
+
+    def normalize_back(self, gradient: Tensor, inputs: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+        for_inputs, for_weight = torch.empty_like(inputs), weight.new_zeros(_RUNS, len(weight))
+        self._built.normalize_back(for_inputs, for_weight, gradient, inputs, weight, epsilon)
+        return for_inputs, for_weight.sum(0)
+
+    def rotate(self, inputs: Tensor, cosines: Tensor, sines: Tensor, direction: int) -> Tensor:
+        self._built.rotate(turned := torch.empty_like(inputs), inputs, cosines, sines, direction)
+        return turned
+
+    def gate(self, gates: Tensor, ups: Tensor) -> Tensor:
+        self._built.gate(gated := torch.empty_like(gates), gates, ups)
+        return gated
+
+    def gate_back(self, gradient: Tensor, gates: Tensor, ups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        for_ups, gated = torch.empty_like(ups), torch.empty_like(ups)
+        self._built.gate_back(gradient, for_ups, gated, gates, ups)
+        return gradient, for_ups, gated

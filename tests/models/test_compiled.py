@@ -1,0 +1,174 @@
+"""The kernels in C, at each vector width, against plain operators in fp64."""
+
+import random
+
+import pytest
+import torch
+from loops import loop_for, relative_error, run
+from tiny import save_tiny
+from torch.nn.functional import linear, rms_norm, silu
+
+from greenroom.models import kernels
+from greenroom.models.attention import Layer
+from greenroom.models.compiled import library
+from greenroom.models.compiled.attention import CompiledLayout
+from greenroom.models.compiled.linear import PackedLinear, multiply
+from greenroom.models.packing import Query, pack
+from greenroom.models.rowwise import CompiledRowwise, Rowwise
+
+pytestmark = pytest.mark.skipif(not library.has_compiler(), reason="needs gcc on Linux")
+
+COMPILED = {"compute.kernels": "compiled", "compute.decode_kernels": "compiled"}
+
+
+@pytest.fixture(scope="module", params=["native", "baseline", "widest"])
+def built(request):
+    flags = {"baseline": [], "widest": ["-DLANES=16"]}.get(request.param)
+    return library.library() if flags is None else library.compile_library("-O1", *flags)
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def laid_out_anyhow(draw, rows, columns):
+    return draw.choice(
+        [torch.randn(rows, columns), torch.randn(columns, rows).T, torch.randn(rows + 1, 2 * columns)[1:, ::2]]
+    )
+
+
+def test_a_product_is_right_at_any_shape_and_writes_nowhere_else(built, threads):
+    draw = random.Random(0)
+    torch.manual_seed(0)
+    for _ in range(60):
+        threads(draw.randint(1, 6))
+        rows, depth, width = (draw.randint(1, draw.choice([8, 40, 700])) for _ in range(3))
+        left, right = laid_out_anyhow(draw, rows, depth), laid_out_anyhow(draw, depth, width)
+        framed = torch.randn(rows + 2, width + 2)
+        expected = framed.double()
+        expected[1:-1, 1:-1] += (product := left.double() @ right.double())
+        multiply(built, framed[1:-1, 1:-1], left, right)
+        torch.testing.assert_close(framed.double(), expected, atol=2e-4, rtol=0)
+        torch.testing.assert_close(multiply(built, None, left, right).double(), product, atol=2e-4, rtol=0)
+
+
+def test_the_decode_kernel_equals_linear_at_any_shape(built):
+    draw = random.Random(0)
+    torch.manual_seed(0)
+    for rows in [*range(20), 100]:
+        depth, width = draw.randint(1, 70), draw.randint(1, 130)
+        weight, bias = laid_out_anyhow(draw, width, depth), draw.choice([None, torch.randn(width)])
+        inputs = torch.randn(rows, 1, 2 * depth)[..., ::2]
+        found = PackedLinear(built, weight, bias)(inputs)
+        torch.testing.assert_close(found, linear(inputs, weight, bias), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("inputs", [torch.zeros(2, 5), torch.zeros(2, 4).half(), torch.zeros(2, 4, device="meta")])
+def test_the_products_refuse_what_they_would_misread(inputs):
+    with pytest.raises(ValueError, match="fp32 rows of 4"):
+        PackedLinear(library.library(), torch.zeros(3, 4), None)(inputs)
+    with pytest.raises(ValueError, match=r"can't multiply|expected an fp32 matrix"):
+        multiply(library.library(), torch.zeros(2, 3), inputs, torch.zeros(4, 3))
+
+
+def with_gradients(function, pull, *inputs):
+    leaves = [each.double().requires_grad_() for each in inputs]
+    result = function(*leaves)
+    return result, *torch.autograd.grad(result, leaves, pull.double())
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 2), (5, 22), (70, 96)])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_work_between_products_and_its_gradients(built, compiled, rows, width):
+    torch.manual_seed(0)
+    rowwise, weight = CompiledRowwise(built) if compiled else Rowwise(), torch.randn(3 * width)
+    inputs, ups, pull = torch.randn(3, rows, 3 * width)
+    gates = inputs * torch.logspace(-1, 2.5, 3 * width)  # far enough for exp to overflow
+    angles = torch.randn(rows, width // 2).repeat(1, 2)
+
+    def turned(inputs):
+        halves = inputs.view(rows, 3, 2, -1)
+        pairs = torch.complex(*halves.unbind(2)) * (1j * angles[:, None, : width // 2].double()).exp()
+        return torch.stack([pairs.real, pairs.imag], dim=2).view_as(inputs)
+
+    expected = [
+        *with_gradients(lambda x, w: rms_norm(x, w.shape, w, 0.1), pull, inputs, weight),
+        *with_gradients(turned, pull, inputs),
+        *with_gradients(lambda gates, ups: silu(gates) * ups, pull, gates, ups),
+        silu(gates.double()) * ups,
+    ]
+    found = [
+        rowwise.normalize(inputs, weight, 0.1),
+        *rowwise.normalize_back(pull, inputs, weight, 0.1),
+        *(rowwise.rotate(each, angles.cos(), angles.sin(), way) for each, way in [(inputs, 1), (pull, -1)]),
+        rowwise.gate(gates, ups),
+        *rowwise.gate_back(pull.clone(), gates, ups),
+    ]
+    assert max(relative_error(*pair) for pair in zip(found, expected, strict=True)) < 1e-6
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_attention_and_its_gradients_on_any_tree(built, seed):
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    sequences = [[draw.randrange(2) for _ in range(draw.randint(1, 330))] for _ in range(5)]
+    sequences += [sequences[0][: draw.randint(1, 330)] + [2] * draw.randrange(40) for _ in range(3)]
+    [row] = pack([Query(each, [len(each) - 1]) for each in sequences], 10**6)
+    window, shared, group, width = (
+        draw.choice([None, 1, 50]),
+        draw.randint(1, 2),
+        draw.randint(1, 5),
+        draw.randint(1, 40),
+    )
+    visible = torch.zeros(len(row), len(row), dtype=torch.bool)
+    for branch in row.branches:
+        for position, place in enumerate(branch.path):
+            visible[place, branch.path[: position + 1][-(window or 10**6) :]] = True
+
+    def plain(query, key, value):
+        scores = query @ key.repeat_interleave(group, 1).mT * 0.3
+        return scores.masked_fill(~visible, -torch.inf).softmax(-1) @ value.repeat_interleave(group, 1)
+
+    *states, pull = (torch.randn(1, shared * heads, len(row), width) for heads in (group, 1, 1, group))
+    expected = with_gradients(plain, pull, *states)
+    attended = CompiledLayout(built, row).attend(Layer(None, 0.3, window, None), *(s.requires_grad_() for s in states))
+    for found, wanted in zip([attended, *torch.autograd.grad(attended, states, pull)], expected, strict=True):
+        torch.testing.assert_close(found.double(), wanted, atol=3e-5, rtol=0)
+
+
+@pytest.mark.parametrize("spoilt", [torch.nan, torch.inf])
+def test_what_is_not_finite_stays_so(built, spoilt):
+    states = torch.ones(1, 1, 3, 4)
+    [row] = pack([Query([1, 2, 3], [2])], 3)
+    attended = CompiledLayout(built, row).attend(Layer(None, 1.0, None, None), states * spoilt, states, states)
+    gated = CompiledRowwise(built).gate(states[0, 0] * spoilt, states[0, 0])
+    assert not attended.isfinite().any() and not gated.isfinite().any()
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gpt2"])
+@pytest.mark.parametrize("lora", [None, {"rank": 2}], ids=["whole", "lora"])
+def test_a_run_repeats_exactly_and_equals_one_on_the_stock_path(family, lora, tmp_path, threads):
+    threads(3)
+    settings = {"rollout.window": 5, "critic.warmup_steps": 0, "actor.lora": lora, "critic.lora": lora}
+
+    def gradient_norms(path):
+        loop = loop_for(save_tiny(tmp_path, family), settings | path)
+        assert loop.actor.network.tuned == (path is COMPILED)
+        return [each.metrics[f"{role}/grad_norm"] for each in run(loop)[1:] for role in ("actor", "critic")]
+
+    norms = gradient_norms(COMPILED)
+    assert norms == gradient_norms(COMPILED)
+    assert norms == pytest.approx(gradient_norms({"compute.forward": "stock"}), rel=1e-4)
+
+
+def test_products_are_right_where_the_kernels_fail_to_compile(monkeypatch, tmp_path, caplog):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(kernels, "library", library.library.__wrapped__)  # with nothing cached
+    weight, inputs = torch.randn(256, 256), torch.randn(3, 256)
+    decoded = kernels.frozen_linear(weight, None, torch.float32, "compiled")(inputs)
+    for found in (decoded, kernels.Products("compiled").linear(inputs, weight, None)):
+        assert relative_error(found, linear(inputs, weight)) < 1e-6
+    assert not library.has_compiler() and "did not compile" in caplog.text
