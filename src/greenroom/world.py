@@ -21,6 +21,7 @@ Result = TypeVar("Result")
 
 # A rank waits this long for one that is still sampling or saving. A dead one is noticed at once, by its sockets.
 PATIENCE = timedelta(hours=6)
+LAUNCHER_PID = "GREENROOM_LAUNCHER_PID"  # in the environment of the ranks that `--nproc` starts
 
 
 class Interrupted(BaseException):

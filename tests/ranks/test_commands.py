@@ -62,6 +62,20 @@ def test_nproc_listens_on_loopback_and_passes_a_signal_on(config, tmp_path):
     assert saved(tmp_path / "run") == [f"step_{len(lines(tmp_path / 'run/metrics.jsonl'))}"]
 
 
+def test_the_ranks_of_a_killed_launcher_leave_the_folder_free(config):
+    launch = [sys.executable, "-m", "greenroom", "train", config, "--nproc", "2", "steps=9999", "checkpoint.every=null"]
+    with psutil.Popen(launch, stderr=subprocess.PIPE, text=True) as job:
+        assert any(line.startswith("step 1/") for line in job.stderr)
+        ranks = job.children()
+        job.kill()
+        _, alive = psutil.wait_procs(ranks, timeout=30)
+        training = [each for each in alive if each.status() != psutil.STATUS_ZOMBIE]
+        for each in training:
+            each.kill()
+    assert len(ranks) == 2 and not training
+    assert command("train", config).status == 0
+
+
 @pytest.mark.parametrize(
     ("codes", "status"),
     [([], 0), ([1, 2], 2), ([-15, 2], 2), ([-15, 1], 1), ([143, -15], 143), ([1, 130, -15], 130), ([-2, -15], 130)],

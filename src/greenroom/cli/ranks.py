@@ -1,5 +1,8 @@
 """What a command does besides, when it is one of several ranks."""
 
+import os
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated
@@ -15,6 +18,8 @@ Ranks = Annotated[int | None, typer.Option("--nproc", min=1, max=4096, metavar="
 @contextmanager
 def as_a_rank() -> Iterator[None]:
     """An error is told once, however many ranks meet it. One that fails exits without waiting for the others."""
+    if launcher := os.environ.pop(world.LAUNCHER_PID, None):
+        threading.Thread(target=_die_with, args=[int(launcher)], daemon=True).start()
     try:
         yield
     except (InputError, RunError) as error:
@@ -25,3 +30,10 @@ def as_a_rank() -> Iterator[None]:
         world.leave()
         raise
     world.leave()
+
+
+def _die_with(launcher: int) -> None:
+    """SIGKILL can't be passed on, and ranks that outlived it would keep the run's folder locked."""
+    while os.getppid() == launcher:
+        time.sleep(0.2)
+    os._exit(1)

@@ -14,6 +14,7 @@ from torch.distributed import TCPStore
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
 from greenroom.errors import RunError
+from greenroom.world import LAUNCHER_PID
 
 _HOST = "127.0.0.1"
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -51,6 +52,7 @@ def _environment(rank: int, ranks: int, port: int) -> dict[str, str]:
     }
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
     meeting = {"MASTER_ADDR": _HOST, "MASTER_PORT": port, "TORCHELASTIC_USE_AGENT_STORE": True}
+    meeting[LAUNCHER_PID] = os.getpid()
     return {name: str(value) for name, value in {**defaults, **os.environ, **place, **meeting}.items()}
 
 
