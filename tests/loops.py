@@ -21,6 +21,9 @@ DEFAULTS = {
     "actor.lr": 1e-3,
     "critic.lr": 1e-3,
 }
+# What a model of real size gets, and the least that takes all of it.
+COMPILED = {"compute.kernels": "compiled", "compute.decode_kernels": "compiled"}
+WIDE = {"hidden_size": 256, "intermediate_size": 256, "vocab_size": 256, "initializer_range": 0.03}
 
 
 def spelling(response):
@@ -74,4 +77,5 @@ def flat(gradients):
 
 
 def relative_error(found, expected):
-    return ((found - expected).norm() / expected.norm()).item()
+    """Never NaN, which `max` would pass over."""
+    return ((found - expected).norm() / expected.norm()).nan_to_num(torch.inf).item()

@@ -12,7 +12,8 @@ from typing import Any
 from floors import Machine, floors
 from workloads import MODEL, WORKLOADS
 
-from greenroom.plan.hardware import DTYPES, choose_device, choose_dtype, keep_freed_memory
+from greenroom.build import heap
+from greenroom.plan.hardware import DTYPES, choose_device, choose_dtype
 
 HERE = Path(__file__).parent
 TRL_ENVIRONMENT = HERE.parent.parent / ".venv-trl"
@@ -80,7 +81,7 @@ def main() -> None:
     asked = parser.parse_args()
     if not asked.gsm8k.is_file():
         parser.error(f"there is no file {asked.gsm8k}")
-    keep_freed_memory()
+    heap.for_training(peak_bytes=3 * 2**30)  # the floors get the huge pages that a run gets
     for dtype in asked.dtypes:
         for workload in asked.workloads:
             compare(asked, workload, dtype)

@@ -20,7 +20,7 @@ def install(monkeypatch):
 
 
 def _as_on_cuda(choose):
-    return lambda setting, device, dtype: choose(setting, torch.device("cuda"), dtype)
+    return lambda setting, device, *rest: choose(setting, torch.device("cuda"), *rest)
 
 
 def varlen_attn(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, scale, window_size, enable_gqa, corner="last"):

@@ -2,6 +2,9 @@
 
 import resource
 import sys
+from concurrent.futures import ProcessPoolExecutor
+from importlib import import_module
+from multiprocessing import get_context
 
 import psutil
 import pytest
@@ -114,8 +117,7 @@ def test_logits_that_are_not_finite_end_the_run(llama):
         run(loop)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on address space")
-def test_running_out_of_memory_halves_the_micro_batch_and_changes_nothing(tmp_path, caplog):
+def gradients_in_little_memory(tmp_path):
     # Each of a layer's activations is 128 MiB for the whole batch.
     model = save_tiny(tmp_path, intermediate_size=16384, num_hidden_layers=1)
     settings, segments = {"compute.micro_batch_tokens": 2048, "compute.kernels": "torch"}, finished([60] * 32)
@@ -127,5 +129,13 @@ def test_running_out_of_memory_halves_the_micro_batch_and_changes_nothing(tmp_pa
         found = gradients(loop, segments)
     finally:
         resource.setrlimit(resource.RLIMIT_AS, limits)
-    assert "ran out of memory" in caplog.text and loop.critic.network.compute.row_tokens < 2048
-    assert relative_error(found, expected) < 1e-5
+    return loop.critic.network.compute.row_tokens, relative_error(found, expected)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on address space")
+def test_running_out_of_memory_halves_the_micro_batch_and_changes_nothing(tmp_path, capfd):
+    job = import_module("learner.test_updates").gradients_in_little_memory  # by a name that the child can import
+    with ProcessPoolExecutor(1, get_context("spawn")) as fresh:  # this process's heap may have room to spare
+        row_tokens, error = fresh.submit(job, tmp_path).result()
+    assert "ran out of memory" in capfd.readouterr().err and row_tokens < 2048
+    assert error < 1e-5

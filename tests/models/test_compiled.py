@@ -1,10 +1,11 @@
 """The kernels in C, at each vector width, against plain operators in fp64."""
 
 import random
+from contextlib import suppress
 
 import pytest
 import torch
-from loops import loop_for, relative_error, run
+from loops import COMPILED, WIDE, loop_for, relative_error, run
 from tiny import save_tiny
 from torch.nn.functional import linear, rms_norm, silu
 
@@ -17,8 +18,6 @@ from greenroom.models.packing import Query, pack
 from greenroom.models.rowwise import CompiledRowwise, Rowwise
 
 pytestmark = pytest.mark.skipif(not library.has_compiler(), reason="needs gcc on Linux")
-
-COMPILED = {"compute.kernels": "compiled", "compute.decode_kernels": "compiled"}
 
 
 @pytest.fixture(scope="module", params=["native", "baseline", "widest"])
@@ -139,6 +138,16 @@ def test_attention_and_its_gradients_on_any_tree(built, seed):
         torch.testing.assert_close(found.double(), wanted, atol=3e-5, rtol=0)
 
 
+@pytest.mark.parametrize("shape", [(1, 2, 3, 4), (2, 2, 13, 4), (1, 3, 13, 4), (1, 2, 13, 5)])
+def test_attention_on_states_of_other_shapes_never_reaches_the_kernel(shape):
+    [row] = pack([Query(range(13), [12])], 13)
+    usual = torch.ones(1, 2, 13, 4)
+    with suppress(RuntimeError, ValueError):  # torch's own, on which the start-up check falls back
+        CompiledLayout(built=None, row=row).attend(Layer(None, 1.0, None, None), torch.ones(shape), usual, usual)
+    with pytest.raises(AttributeError):  # which is how reaching it shows
+        CompiledLayout(built=None, row=row).attend(Layer(None, 1.0, None, None), usual, usual, usual)
+
+
 @pytest.mark.parametrize("spoilt", [torch.nan, torch.inf])
 def test_what_is_not_finite_stays_so(built, spoilt):
     states = torch.ones(1, 1, 3, 4)
@@ -148,14 +157,14 @@ def test_what_is_not_finite_stays_so(built, spoilt):
     assert not attended.isfinite().any() and not gated.isfinite().any()
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gpt2"])
+@pytest.mark.parametrize(("family", "size"), [("qwen3", WIDE), ("gpt2", {})])
 @pytest.mark.parametrize("lora", [None, {"rank": 2}], ids=["whole", "lora"])
-def test_a_run_repeats_exactly_and_equals_one_on_the_stock_path(family, lora, tmp_path, threads):
+def test_a_run_repeats_exactly_and_equals_one_on_the_stock_path(family, size, lora, tmp_path, threads):
     threads(3)
     settings = {"rollout.window": 5, "critic.warmup_steps": 0, "actor.lora": lora, "critic.lora": lora}
 
     def gradient_norms(path):
-        loop = loop_for(save_tiny(tmp_path, family), settings | path)
+        loop = loop_for(save_tiny(tmp_path, family, **size), settings | path)
         assert loop.actor.network.tuned == (path is COMPILED)
         return [each.metrics[f"{role}/grad_norm"] for each in run(loop)[1:] for role in ("actor", "critic")]
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from loops import loop_for, relative_error, run
+from loops import WIDE, loop_for, relative_error, run
 from tiny import FAMILIES, save_tiny, tiny_model
 
 from greenroom.models import kernels
@@ -177,6 +177,14 @@ def test_each_family_trains(family, dtype, gap, tmp_path):
     loop = loop_for(save_tiny(tmp_path, family), {"dtype": dtype, "rollout.window": 5, "critic.warmup_steps": 0})
     assert loop.actor.network.tuned == loop.critic.network.tuned == (family in TUNED)
     assert all(report.metrics["actor/logprob_gap"] < gap for report in run(loop, 2))
+
+
+@pytest.mark.parametrize(("dtype", "gap"), [("fp32", 1e-5), ("bf16", 0.03), ("fp16", 0.01)])
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_wide_layers_train_in_any_type_with_any_kernel(dtype, gap, kernel, tmp_path):
+    settings = {"dtype": dtype, "compute.kernels": kernel, "compute.decode_kernels": kernel, "rollout.prompts": 1}
+    [report] = run(loop_for(save_tiny(tmp_path, **WIDE), settings), 1)
+    assert report.metrics["actor/logprob_gap"] < gap
 
 
 def test_bf16_is_not_blinded_by_an_offset_in_the_logits():

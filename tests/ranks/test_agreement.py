@@ -27,8 +27,19 @@ def test_a_run_resumes_on_another_number_of_ranks(ranks, llama, alone, tmp_path,
     assert_same_run(tmp_path, alone)
 
 
+def once_inside(layer, backward, fault):
+    """Both moments fall between FSDP's gathering of the layer's weights and its letting them go."""
+
+    def strike(module, inputs, output):
+        if output.requires_grad or not backward:
+            handle.remove()
+            output.grad_fn.register_hook(fault) if backward else fault()
+
+    handle = layer.register_forward_hook(strike, prepend=True)
+
+
 def die_in_backward(trainer):
-    layer_of(trainer, "actor", 0).mlp.register_full_backward_hook(lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+    once_inside(layer_of(trainer, "actor", 0), True, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
 
 
 def test_a_killed_rank_ends_the_others_and_a_restart_ends_as_an_unbroken_run(ranks, llama, tmp_path):
@@ -45,12 +56,11 @@ def test_a_killed_rank_ends_the_others_and_a_restart_ends_as_an_unbroken_run(ran
     assert outcome(tmp_path / "run") == outcome(tmp_path / "unbroken")
 
 
-def run_out_of_memory(role, layer, hook, trainer):
+def run_out_of_memory(role, layer, backward, trainer):
     def fail(*_):
-        handle.remove()
         raise torch.OutOfMemoryError
 
-    handle = getattr(layer_of(trainer, role, layer).mlp, hook)(fail)
+    once_inside(layer_of(trainer, role, layer), backward, fail)
 
 
 def row_tokens_after(model, folder, meddle):
@@ -62,26 +72,25 @@ def row_tokens_after(model, folder, meddle):
 
 
 @pytest.mark.parametrize(
-    ("rank", "role", "layer", "hook"),
+    ("rank", "role", "layer", "backward"),
     [
-        (1, "critic", 0, "register_forward_hook"),
-        (0, "actor", 1, "register_forward_hook"),
-        (1, "actor", 1, "register_full_backward_hook"),
-        (0, "critic", 0, "register_full_backward_hook"),
+        (1, "critic", 0, False),
+        (0, "actor", 1, False),
+        (1, "actor", 1, True),
+        (0, "critic", 0, True),
     ],
 )
-def test_all_try_again_when_one_runs_out_of_memory(ranks, llama, alone, tmp_path, rank, role, layer, hook):
-    meddle = on_rank(rank, 3, partial(run_out_of_memory, role, layer, hook))
+def test_all_try_again_when_one_runs_out_of_memory(ranks, llama, alone, tmp_path, rank, role, layer, backward):
+    meddle = on_rank(rank, 3, partial(run_out_of_memory, role, layer, backward))
     assert ranks(2).do(row_tokens_after, llama, tmp_path, meddle) == [{"actor": 64, "critic": 64, role: 32}] * 2
     assert_same_run(tmp_path, alone)
 
 
 def spoil_a_gradient(trainer):
-    def spoil(module, inputs, outputs):
-        handle.remove()
-        return (inputs[0] * torch.nan,)
+    def spoil(gradients, _):
+        return tuple(each * torch.nan for each in gradients)
 
-    handle = layer_of(trainer, "actor", 0).mlp.register_full_backward_hook(spoil)
+    once_inside(layer_of(trainer, "actor", 0), True, spoil)
 
 
 def test_all_skip_an_update_that_is_not_finite_on_one(ranks, llama, tmp_path):

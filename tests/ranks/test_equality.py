@@ -1,5 +1,7 @@
 """Any number of ranks gives the run that one process gives."""
 
+import warnings
+
 import pytest
 import torch
 from loops import plan_for
@@ -8,6 +10,7 @@ from runs.toy import lines, write_rows
 from tiny import save_tiny, tiny_model, tiny_tokenizer
 
 from greenroom.build import build
+from greenroom.models.compiled.library import has_compiler
 from greenroom.models.critic import inspect_critic, load_critic
 from greenroom.models.loading import load_policy
 from greenroom.world import join
@@ -36,6 +39,21 @@ def compare(ranks, tmp_path):
         return tmp_path / "many"
 
     return compare
+
+
+@pytest.mark.skipif(not has_compiler(), reason="needs gcc on Linux")
+def test_with_the_compiled_kernels(compare, llama):
+    compare(2, llama, "compute.kernels=compiled", "compute.decode_kernels=compiled", "compute.micro_batch_tokens=16")
+
+
+def warnings_of_a_run(model, folder):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        train(model, folder, "steps=2")
+    return [str(each.message) for each in caught if each.category is UserWarning]
+
+
+def test_fsdp_finds_nothing_to_warn_of(ranks, llama, tmp_path):
+    assert ranks(2).do(warnings_of_a_run, llama, tmp_path) == [[], []]
 
 
 @pytest.mark.parametrize("size", [2, 3])

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from loops import WIDE
 from runs.toy import ROWS, STEPS, hashes, lines, outcome, run_toy, toy_config, toy_trainer, vowels, write_rows
 from tiny import save_tiny
 from transformers import AutoModelForTokenClassification
@@ -39,10 +40,13 @@ def test_a_run_resumed_after_any_step_is_bit_identical(llama, unbroken, tmp_path
         ["critic.head=reset", "dtype=bf16"],
         ["dtype=fp16", "offload=true"],
         ["actor.lora.rank=2", "critic.lora.rank=2"],
+        ["compute.kernels=compiled", "compute.decode_kernels=compiled", "rollout.lag=1"],
     ],
 )
 def test_a_run_resumed_after_every_step_is_bit_identical(llama, tmp_path, overrides):
     overrides = [*overrides, "steps=4"]
+    if "compute.kernels=compiled" in overrides:
+        llama = save_tiny(tmp_path / "wide", **WIDE)
     for step in range(1, 5):
         run_toy(llama, tmp_path / "broken", *overrides, until=step)
     assert outcome(tmp_path / "broken") == outcome(run_toy(llama, tmp_path / "whole", *overrides))

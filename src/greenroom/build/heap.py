@@ -3,36 +3,50 @@
 import ctypes
 import mmap
 import platform
+from pathlib import Path
 
 import psutil
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _NEVER, _USUAL_MMAP_MAX = -1, 65536
+_SMALL, _LARGE = 2**17, 2**25  # glibc's own threshold moves between these
+_OVERCOMMIT = Path("/proc/sys/vm/overcommit_memory")
 
 
-def return_freed_blocks() -> None:
-    """While models load, keeping them would only leave holes between the weights."""
-    if libc := _glibc():
-        libc.mallopt(_M_MMAP_THRESHOLD, 2**17)
+def for_loading() -> None:
+    """Freed blocks go back to the system. Kept, they would only leave holes between the weights."""
+    _set(kept_below=_SMALL, spare=2 * _LARGE)
 
 
-def keep_freed_blocks() -> None:
-    if libc := _glibc():
-        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
-        libc.mallopt(_M_TRIM_THRESHOLD, _NEVER)
-
-
-def grow_in_huge_pages(peak_bytes: int) -> None:
-    """They are five times as cheap to touch first. This takes address space, and no memory until that is used."""
-    libc, process = _glibc(), psutil.Process()
-    size = ctypes.c_size_t(max(peak_bytes - process.memory_info().rss, 0))
-    if libc and process.rlimit(psutil.RLIMIT_AS)[0] == psutil.RLIM_INFINITY:
+def for_training(peak_bytes: int) -> None:
+    """Freed blocks are kept, and the heap grows to `peak_bytes` in huge pages, which cost a fifth as much to touch."""
+    _set(kept_below=_LARGE, spare=_NEVER)
+    size = ctypes.c_size_t(max(peak_bytes - psutil.Process().memory_info().rss, 0))
+    if (libc := _glibc()) and hasattr(mmap, "MADV_HUGEPAGE") and _address_space_is_free():
         libc.mallopt(_M_MMAP_MAX, 0)  # so that this block is the heap's, and stays so when it is freed
         libc.malloc.restype = ctypes.c_void_p
         if block := libc.malloc(size):
             libc.madvise(ctypes.c_void_p(block - block % mmap.PAGESIZE), size, mmap.MADV_HUGEPAGE)
             libc.free(ctypes.c_void_p(block))
         libc.mallopt(_M_MMAP_MAX, _USUAL_MMAP_MAX)
+
+
+def release() -> None:
+    """For a notebook, which lives on after its run."""
+    _set(kept_below=_LARGE, spare=2 * _LARGE)
+
+
+def _set(kept_below: int, spare: int) -> None:
+    if libc := _glibc():
+        libc.mallopt(_M_MMAP_THRESHOLD, kept_below)
+        libc.mallopt(_M_TRIM_THRESHOLD, spare)
+        libc.malloc_trim(0)
+
+
+def _address_space_is_free() -> bool:
+    """Untouched, it takes no memory, but a ulimit or strict accounting counts it all the same."""
+    limits = {psutil.Process().rlimit(kind)[0] for kind in (psutil.RLIMIT_AS, psutil.RLIMIT_DATA)}
+    return limits == {psutil.RLIM_INFINITY} and _OVERCOMMIT.exists() and _OVERCOMMIT.read_text().strip() != "2"
 
 
 def _glibc() -> ctypes.CDLL | None:

@@ -35,12 +35,12 @@ def build(
 ) -> Loop:
     config, rollout = plan.config, plan.config.rollout
     stage = Stage(plan.compute.device, offload=config.offload is True)
-    heap.return_freed_blocks()
-    actor, critic, reference = build_roles(plan, stage, world.for_another_thread())
-    heap.keep_freed_blocks()
-    if plan.compute.device.type == "cpu":
-        heap.grow_in_huge_pages(int(min(plan.memory_gib, plan.total_memory_gib / 2) * GIB))
+    heap.for_loading()
     with ExitStack() as resources:
+        resources.callback(heap.release)
+        actor, critic, reference = build_roles(plan, stage, world.for_another_thread())
+        on_host = min(plan.memory_gib, plan.total_memory_gib / 2) if plan.compute.device.type == "cpu" else 0
+        heap.for_training(int(on_host * GIB))
         engine = resources.enter_context(closing(build_engine(plan, actor, world)))
         engine.load(actor)
         player = resources.enter_context(closing(_player(plan, engine)))

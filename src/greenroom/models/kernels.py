@@ -26,12 +26,16 @@ _DECODE_ROWS = 16  # a hint for the packed layout; any number of rows works with
 
 
 def has_onednn() -> bool:
-    operators = ("_linear_pointwise", "_reorder_linear_weight")
+    operators = ("_linear_pointwise", "_reorder_linear_weight", "_is_mkldnn_bf16_supported")
     return (
         torch.backends.mkldnn.is_available()
         and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
         and all(hasattr(torch.ops.mkldnn, name) for name in operators)
     )
+
+
+def _onednn_packs(dtype: torch.dtype) -> bool:
+    return dtype == torch.float32 or (dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def _onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -96,7 +100,7 @@ def frozen_linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, kerne
     weight, bias = weight.detach().to(dtype), None if bias is None else bias.detach().to(dtype)
     if kernel == "compiled" and dtype == torch.float32 and (built := library()):
         return PackedLinear(built, weight, bias)
-    if kernel != "torch" and weight.numel() >= _SMALLEST_WEIGHT and dtype != torch.float16 and has_onednn():
+    if kernel != "torch" and weight.numel() >= _SMALLEST_WEIGHT and has_onednn() and _onednn_packs(dtype):
         packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _DECODE_ROWS)
         return lambda inputs: _onednn(inputs.to(dtype), packed, bias)
     return partial(F.linear, weight=weight, bias=bias)

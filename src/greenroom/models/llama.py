@@ -69,8 +69,8 @@ class Llama:
         hidden, attended = (whole, attended) if wanted is None else (whole[wanted], attended[wanted])
         hidden = self._project(attended, output)[0].add_(hidden)
         opened = self._project(self._norm(hidden, layer.post_attention_layernorm), gate, up)
-        hidden = _Gated.apply(self, down, *opened, *down.parameters()).add_(hidden)
-        return (hidden if wanted is None else whole.index_copy(0, wanted, hidden))[None]
+        hidden = _Gated.apply(self, down, *opened, *down.parameters())[None] + hidden  # FSDP warns of a view
+        return hidden if wanted is None else hidden_states.index_copy(1, wanted, hidden)
 
     def _norm(self, inputs: Tensor, norm: Any) -> Tensor:
         rows = inputs.view(-1, len(norm.weight))

@@ -83,7 +83,7 @@ class Network:
         self._layers = [each for each in backbone.modules() if isinstance(each, GradientCheckpointingLayer)]
         # Nothing is ever padded here, and GPT-2's search for padding would wait for the device at every token.
         vars(backbone)["warn_if_padding_and_no_attention_mask"] = lambda *_: None
-        self._is_llama = is_llama(backbone)
+        self._is_llama = is_llama(backbone) and compute.is_cpu_fp32  # as the run is, even while a probe is in fp32
         self.use_tuned_path(False)
         if compute.products.kernel != "torch":
             for layer in kernels.linear_layers(backbone):
@@ -125,7 +125,7 @@ class Network:
 
     @property
     def runs_as_llama(self) -> bool:
-        return self.tuned and self._is_llama and self.compute.is_cpu_fp32
+        return self.tuned and self._is_llama
 
     def _llama_forwards(self, row: Row) -> dict[nn.Module, Callable[..., Tensor]]:
         if not self.runs_as_llama:

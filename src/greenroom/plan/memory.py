@@ -15,6 +15,7 @@ from greenroom.config.training import RoleConfig
 from greenroom.models.llama import is_llama
 from greenroom.models.loading import quiet_transformers
 from greenroom.models.networks import head_rows
+from greenroom.models.probe import unprobeable
 
 GIB = 2**30
 
@@ -56,7 +57,8 @@ class ModelSize:
         cached = layers * (getattr(text, "num_key_value_heads", None) or heads) * (key_width + value_width)
         parameters = sum(each.numel() for each in model.parameters())
         linear = sum(weight.numel() for weight in weights)
-        return cls(parameters, widths, layers, hidden, cached, text.vocab_size, linear, is_llama(model.base_model))
+        llama = is_llama(model.base_model) and not unprobeable(config)
+        return cls(parameters, widths, layers, hidden, cached, text.vocab_size, linear, llama)
 
     def gathered(self) -> int:
         """The parameters that FSDP has whole at once: the embeddings, the head, a layer and the next one."""

@@ -133,6 +133,8 @@ def _fit_to_machine(config: Config, footprint: Footprint, sharers: int) -> dict[
     decode_kernels = hardware.choose_decode_kernels(
         asked.decode_kernels, device, config.dtype, footprint.actor.parameters
     )
+    if (asked.kernels == "compiled" != kernels) or (asked.decode_kernels == "compiled" != decode_kernels):
+        log.warning("The compiled kernels are not used: they are for fp32 on a CPU, on Linux with gcc.")
     offload = config.offload
     if offload == "auto":
         offload = device.type != "cpu" and footprint.peak_bytes(tokens, cache_gib, offload=False) > _SAFE_SHARE * memory

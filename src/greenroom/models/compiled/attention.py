@@ -35,11 +35,12 @@ class CompiledLayout:
         self._tiles: dict[int, np.ndarray] = {}
 
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        heads, width = query.shape[1], query.shape[3]
-        if layer.softcap is not None or value.shape[3] != width:
+        heads, shared, width = query.shape[1], key.shape[1], query.shape[3]
+        usual = [(1, count, len(self._row), width) for count in (heads, shared, shared)]  # the kernels check nothing
+        if layer.softcap is not None or heads % shared or [query.shape, key.shape, value.shape] != usual:
             return self._general.attend(layer, query, key, value)
         by_token = (states.squeeze(0).transpose(0, 1).flatten(1).contiguous() for states in (query, key, value))
-        attended = _Attention.apply(self, settings(layer, width), heads // key.shape[1], *by_token)
+        attended = _Attention.apply(self, settings(layer, width), heads // shared, *by_token)
         return attended.view(1, -1, heads, width).transpose(1, 2)
 
     def work(self, layer: Settings, group: int) -> tuple[Any, ...]:
@@ -48,11 +49,12 @@ class CompiledLayout:
         if queries not in self._tiles:
             self._tiles[queries] = self._cut(queries)
         tiles, rows, keys = self._tiles[queries], queries * group, min(self._longest, layer.window + queries)
+        # All that `attend_back` takes, which is more than `attend` does.
         shapes = [(rows, layer.width)] * 3 + [(keys, layer.width)] * 4 + [(rows, keys)] * 2
         return tiles.ctypes.data, len(tiles), self._paths.ctypes.data, layer, rooms(*shapes)
 
     def _cut(self, queries: int) -> np.ndarray:
-        """Rows that are `tile`s of attention.c."""
+        """Rows that are the `Tile`s of attention.c."""
         tiles, path = [], 0
         for branch in self._row.branches:
             for start in range(branch.shared, len(branch.path), queries):

@@ -20,7 +20,7 @@ _FLAGS = ("-O2", "-march=native")
 
 
 class Matrix(ctypes.Structure):
-    """`matrix` in matrix.h. A kernel takes a tensor in its place."""
+    """As in matrix.h. A kernel takes a tensor in its place."""
 
     _fields_ = [("data", c_void_p)] + [(name, c_ssize_t) for name in ("rows", "columns", "row_step", "column_step")]
 
@@ -34,7 +34,7 @@ class Matrix(ctypes.Structure):
         if not any_steps and rows.stride(1) != 1 and rows.shape[1] > 1:
             raise ValueError("expected a matrix whose columns are neighbours in memory")
         matrix = cls(rows.data_ptr(), *rows.shape, *rows.stride())
-        matrix.keeps_alive = tensor
+        matrix.keeps_alive = rows.detach()  # the memory itself, which a parameter may swap for other
         return matrix
 
     @classmethod
@@ -43,7 +43,7 @@ class Matrix(ctypes.Structure):
 
 
 class Settings(ctypes.Structure):
-    """`settings` in attention.c."""
+    """As in attention.c."""
 
     _fields_ = [("width", c_ssize_t), ("window", c_ssize_t), ("scale", c_float)]
 
@@ -71,10 +71,22 @@ def has_compiler() -> bool:
 @cache
 def library() -> ctypes.CDLL | None:
     try:
-        return compile_library(*_FLAGS)
+        built = compile_library(*_FLAGS)
     except (OSError, subprocess.SubprocessError) as error:
-        log.warning("This run is slower than it could be, as Greenroom's kernels did not compile: %s", error)
-        return None
+        reason = (getattr(error, "stderr", None) or b"").decode(errors="replace").strip()[-300:] or str(error)
+    else:
+        if _multiplies_rightly(built):
+            return built
+        reason = "a trial product was wrong"
+    log.warning("This run is slower than it could be, as Greenroom's kernels did not compile: %s", reason)
+    return None
+
+
+def _multiplies_rightly(built: ctypes.CDLL) -> bool:
+    """A model's start-up check can't tell, since its stock forward pass has these products too."""
+    left = torch.arange(41 * 300, dtype=torch.float32).view(41, 300) % 7  # so that the sums are exact
+    built.multiply(found := left.new_empty(41, 41), left, Matrix.of(left.T, any_steps=True), False)
+    return torch.equal(found.double(), left.double() @ left.double().T)
 
 
 def compile_library(*flags: str) -> ctypes.CDLL:
@@ -82,7 +94,7 @@ def compile_library(*flags: str) -> ctypes.CDLL:
     compiling = [*flags, "-fopenmp", "-fPIC", "-fno-math-errno", "-fno-trapping-math", "-c", *map(str, sources)]
     # With no OpenMP library, so that it takes torch's: two pools of threads would fight for the cores.
     linking = ["-shared", *(f"{source.stem}.o" for source in sources), "-o", "kernels.so"]
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         for command in (compiling, linking):
             subprocess.run(["gcc", *command], cwd=folder, check=True, capture_output=True, timeout=120)
         built = ctypes.CDLL(str(Path(folder) / "kernels.so"))

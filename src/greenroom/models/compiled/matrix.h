@@ -22,26 +22,26 @@
 #define EACH(index, count) _Pragma("omp simd") FOR (index, count)
 
 typedef ptrdiff_t size;
-typedef float vector __attribute__((vector_size(LANES * sizeof(float)), aligned(sizeof(float))));
+typedef float Vector __attribute__((vector_size(LANES * sizeof(float)), aligned(sizeof(float))));
 
 typedef struct {
     float *data;
     size rows, columns, row_step, column_step;
-} matrix;
+} Matrix;
 
 INLINE size least(size one, size other) { return one < other ? one : other; }
 INLINE size most(size one, size other) { return one > other ? one : other; }
 INLINE size parts(size whole, size part) { return (whole + part - 1) / part; }
 
-INLINE float *at(matrix of, size row, size column) { return of.data + row * of.row_step + column * of.column_step; }
-INLINE matrix dense(float *data, size rows, size columns) { return (matrix){data, rows, columns, columns, 1}; }
-INLINE matrix transposed(matrix of) { return (matrix){of.data, of.columns, of.rows, of.column_step, of.row_step}; }
+INLINE float *at(Matrix of, size row, size column) { return of.data + row * of.row_step + column * of.column_step; }
+INLINE Matrix dense(float *data, size rows, size columns) { return (Matrix){data, rows, columns, columns, 1}; }
+INLINE Matrix transposed(Matrix of) { return (Matrix){of.data, of.columns, of.rows, of.column_step, of.row_step}; }
 
 /* Up to `count` of them. */
-INLINE matrix rows_of(matrix of, size first, size count) {
-    return (matrix){at(of, first, 0), least(count, of.rows - first), of.columns, of.row_step, of.column_step};
+INLINE Matrix rows_of(Matrix of, size first, size count) {
+    return (Matrix){at(of, first, 0), least(count, of.rows - first), of.columns, of.row_step, of.column_step};
 }
-INLINE matrix columns_of(matrix of, size first, size count) {
+INLINE Matrix columns_of(Matrix of, size first, size count) {
     return transposed(rows_of(transposed(of), first, count));
 }
 
@@ -73,4 +73,4 @@ INLINE float dot(const float *one, const float *other, size count) {
 }
 
 /* `out` becomes, or has added to it, `left` times `right`. On the calling thread. */
-void multiply_alone(matrix out, matrix left, matrix right, int add);
+void multiply_alone(Matrix out, Matrix left, Matrix right, int add);

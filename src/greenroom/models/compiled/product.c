@@ -11,25 +11,25 @@
 /* An array stays in registers only if every loop over it is. */
 #define UNROLLED(index, count) _Pragma("GCC unroll 6") FOR (index, count)
 
-typedef float four __attribute__((vector_size(4 * sizeof(float)), aligned(sizeof(float))));
-typedef int order __attribute__((vector_size(4 * sizeof(int))));
+typedef float Four __attribute__((vector_size(4 * sizeof(float)), aligned(sizeof(float))));
+typedef int Order __attribute__((vector_size(4 * sizeof(int))));
 
 const int panel_width = PANEL;
 
 INLINE void transpose_square(float *to, size to_step, const float *from, size from_step) {
-    const order low = {0, 4, 1, 5}, high = {2, 6, 3, 7};
-    four lines[4];
-    UNROLLED (line, 4) lines[line] = *(const four *)(from + line * from_step);
+    const Order low = {0, 4, 1, 5}, high = {2, 6, 3, 7};
+    Four lines[4];
+    UNROLLED (line, 4) lines[line] = *(const Four *)(from + line * from_step);
     UNROLLED (round, 2) {
-        const four a = lines[0], b = lines[1], c = lines[2], d = lines[3];
+        const Four a = lines[0], b = lines[1], c = lines[2], d = lines[3];
         lines[0] = __builtin_shuffle(a, c, low), lines[1] = __builtin_shuffle(a, c, high);
         lines[2] = __builtin_shuffle(b, d, low), lines[3] = __builtin_shuffle(b, d, high);
     }
-    UNROLLED (line, 4) *(four *)(to + line * to_step) = lines[line];
+    UNROLLED (line, 4) *(Four *)(to + line * to_step) = lines[line];
 }
 
 /* Into rows that are `step` apart. */
-INLINE void copy(float *restrict to, size step, matrix from) {
+INLINE void copy(float *restrict to, size step, Matrix from) {
     if (from.column_step == 1) {
         FOR (row, from.rows) memcpy(to + row * step, at(from, row, 0), from.columns * sizeof(float));
         return;
@@ -43,12 +43,12 @@ INLINE void copy(float *restrict to, size step, matrix from) {
             to[row * step + column] = *at(from, row, column);
 }
 
-static void pack(float *panels, matrix right) {
+static void pack(float *panels, Matrix right) {
     const size whole = right.columns / PANEL * PANEL;
     const size run = right.column_step == 1 ? 8 : right.rows; /* so that memory is read in its own order */
     for (size row = 0; row < right.rows; row += run)
         for (size column = 0; column < whole; column += PANEL) {
-            matrix part = rows_of(columns_of(right, column, PANEL), row, run);
+            Matrix part = rows_of(columns_of(right, column, PANEL), row, run);
             part.columns = PANEL; /* as it was, but now the compiler knows */
             copy(panels + column * right.rows + row * PANEL, PANEL, part);
         }
@@ -63,11 +63,11 @@ typedef struct {
     int wanted;
     const float *next;
     size pace;
-} ahead;
+} Ahead;
 
 /* `rows` is a constant wherever this is inlined. */
-INLINE void tile_of(const int rows, matrix out, matrix left, const vector *panel, int add, ahead ahead) {
-    vector sums[ROWS][2] = {0};
+INLINE void tile_of(const int rows, Matrix out, Matrix left, const Vector *panel, int add, Ahead ahead) {
+    Vector sums[ROWS][2] = {0};
     UNROLLED (row, rows) __builtin_prefetch(at(out, row, 0), 1), __builtin_prefetch(at(out, row, PANEL - 1), 1);
 #pragma GCC unroll 4
     for (size place = 0; place < left.columns; place++, panel += 2, ahead.next += ahead.pace) {
@@ -75,11 +75,11 @@ INLINE void tile_of(const int rows, matrix out, matrix left, const vector *panel
         UNROLLED (row, rows)
             UNROLLED (half, 2) sums[row][half] += at(left, row, 0)[place] * panel[half];
     }
-    vector ragged[ROWS][2];
+    Vector ragged[ROWS][2];
     const int whole = out.columns == PANEL;
     UNROLLED (row, rows)
         UNROLLED (half, 2) {
-            vector *results = whole ? (vector *)at(out, row, 0) : ragged[row];
+            Vector *results = whole ? (Vector *)at(out, row, 0) : ragged[row];
             results[half] = whole && add ? results[half] + sums[row][half] : sums[row][half];
         }
     if (!whole)
@@ -90,9 +90,9 @@ INLINE void tile_of(const int rows, matrix out, matrix left, const vector *panel
             }
 }
 
-INLINE void tile(matrix out, matrix left, const float *panel, int add, ahead ahead) {
+INLINE void tile(Matrix out, Matrix left, const float *panel, int add, Ahead ahead) {
 #define CASE(rows)                                                                                                     \
-    case rows: return tile_of(rows, out, left, (const vector *)panel, add, ahead);
+    case rows: return tile_of(rows, out, left, (const Vector *)panel, add, ahead);
     switch (out.rows) {
         CASE(1)
         CASE(2)
@@ -103,30 +103,30 @@ INLINE void tile(matrix out, matrix left, const float *panel, int add, ahead ahe
     }
 }
 
-INLINE void fetch_matrix(matrix part) {
+INLINE void fetch_matrix(Matrix part) {
     if (part.column_step != 1) part = transposed(part);
     FOR (row, part.rows) fetch(at(part, row, 0), part.columns), fetch(at(part, row, part.columns - 1), 1);
 }
 
-static void multiply_block(matrix out, matrix left, const float *panels, int add) {
+static void multiply_block(Matrix out, Matrix left, const float *panels, int add) {
     float room[STRIP * DEPTH] __attribute__((aligned(64)));
     const size depth = left.columns, count = parts(out.columns, PANEL), share = parts(depth, count);
-    const matrix strip = {room, STRIP, depth, DEPTH, 1};
+    const Matrix strip = {room, STRIP, depth, DEPTH, 1};
     for (size first = 0; first < out.rows; first += STRIP) {
-        const matrix results = rows_of(out, first, STRIP), next = rows_of(left, first + STRIP, STRIP);
+        const Matrix results = rows_of(out, first, STRIP), next = rows_of(left, first + STRIP, STRIP);
         copy(room, DEPTH, rows_of(left, first, STRIP));
         FOR (panel, count) {
             if (next.rows > 0 && panel * share < depth) fetch_matrix(columns_of(next, panel * share, share));
             for (size row = 0; row < results.rows; row += ROWS)
                 tile(
                     columns_of(rows_of(results, row, ROWS), panel * PANEL, PANEL), rows_of(strip, row, ROWS),
-                    panels + panel * PANEL * depth, add, (ahead){.wanted = 0}
+                    panels + panel * PANEL * depth, add, (Ahead){.wanted = 0}
                 );
         }
     }
 }
 
-void multiply_alone(matrix out, matrix left, matrix right, int add) {
+void multiply_alone(Matrix out, Matrix left, Matrix right, int add) {
     static _Thread_local float panels[DEPTH * WIDTH] __attribute__((aligned(64)));
     const size depth = parts(left.columns, parts(left.columns, DEPTH));
     const size width = parts(out.columns, parts(out.columns, WIDTH) * PANEL) * PANEL;
@@ -138,7 +138,7 @@ void multiply_alone(matrix out, matrix left, matrix right, int add) {
 }
 
 /* Each thread takes a rectangle of `out`. None of the three may be empty. */
-void multiply(matrix out, matrix left, matrix right, int add) {
+void multiply(Matrix out, Matrix left, Matrix right, int add) {
 #pragma omp parallel
     {
         const size threads = omp_get_num_threads(), thread = omp_get_thread_num();
@@ -155,21 +155,21 @@ void multiply(matrix out, matrix left, matrix right, int add) {
 }
 
 /* For `multiply_few`: each row of `panels` is one, at its whole depth. */
-void pack_whole(matrix panels, matrix right) {
+void pack_whole(Matrix panels, Matrix right) {
 #pragma omp parallel for
     FOR (panel, panels.rows) pack(at(panels, panel, 0), columns_of(right, panel * PANEL, PANEL));
 }
 
 /* For the few rows of a decode step, whose weight has to come from main memory. Library kernels wait for a part of it
  * and then work on that part, so the two times add up. This one fetches the next panel while it works. */
-void multiply_few(matrix out, matrix left, matrix panels, matrix bias, int add) {
+void multiply_few(Matrix out, Matrix left, Matrix panels, Matrix bias, int add) {
     const size groups = parts(out.rows, ROWS), pace = parts(PANEL, groups); /* each group fetches its share */
 #pragma omp parallel for schedule(static)
     FOR (panel, panels.rows) {
-        const matrix results = columns_of(out, panel * PANEL, PANEL);
+        const Matrix results = columns_of(out, panel * PANEL, PANEL);
         for (size group = 0, row = 0, count; group < groups; group++, row += count) {
             count = (out.rows - row) / (groups - group);
-            const ahead next = {1, at(panels, panel + 1, panels.columns * group / groups), pace};
+            const Ahead next = {1, at(panels, panel + 1, panels.columns * group / groups), pace};
             tile(rows_of(results, row, count), rows_of(left, row, count), at(panels, panel, 0), add, next);
         }
         if (bias.data)

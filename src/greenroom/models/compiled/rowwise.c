@@ -8,7 +8,7 @@ INLINE float inverse_rms(const float *inputs, size width, float epsilon) {
     return 1 / sqrtf(dot(inputs, inputs, width) / width + epsilon);
 }
 
-void normalize(matrix out, matrix inputs, matrix weight, float epsilon) {
+void normalize(Matrix out, Matrix inputs, Matrix weight, float epsilon) {
 #pragma omp parallel for if (out.rows > FEW_ROWS)
     FOR (row, out.rows) {
         const float *input = at(inputs, row, 0), scale = inverse_rms(input, out.columns, epsilon);
@@ -18,7 +18,7 @@ void normalize(matrix out, matrix inputs, matrix weight, float epsilon) {
 
 /* Each row of `for_weight` sums a run of tokens, so that the result doesn't depend on the number of threads. */
 void normalize_back(
-    matrix for_inputs, matrix for_weight, matrix gradient, matrix inputs, matrix weight, float epsilon
+    Matrix for_inputs, Matrix for_weight, Matrix gradient, Matrix inputs, Matrix weight, float epsilon
 ) {
     const size width = inputs.columns;
 #pragma omp parallel for
@@ -37,7 +37,7 @@ void normalize_back(
 }
 
 /* RoPE on each head of a row, in place or not. A `direction` of -1 turns back. */
-void rotate(matrix out, matrix inputs, matrix cosines, matrix sines, float direction) {
+void rotate(Matrix out, Matrix inputs, Matrix cosines, Matrix sines, float direction) {
     const size half = cosines.columns / 2;
 #pragma omp parallel for if (out.rows > FEW_ROWS)
     FOR (row, out.rows)
@@ -53,7 +53,7 @@ void rotate(matrix out, matrix inputs, matrix cosines, matrix sines, float direc
 
 INLINE float sigmoid(float x) { return 1 / (1 + exponential(-x)); }
 
-void gate(matrix out, matrix gates, matrix ups) {
+void gate(Matrix out, Matrix gates, Matrix ups) {
 #pragma omp parallel for
     FOR (row, out.rows)
         EACH (column, out.columns) {
@@ -63,7 +63,7 @@ void gate(matrix out, matrix gates, matrix ups) {
 }
 
 /* `gradient` becomes that of the gates, and `out` is what `gate` gave. */
-void gate_back(matrix gradient, matrix for_ups, matrix out, matrix gates, matrix ups) {
+void gate_back(Matrix gradient, Matrix for_ups, Matrix out, Matrix gates, Matrix ups) {
 #pragma omp parallel for
     FOR (row, out.rows)
         EACH (column, out.columns) {

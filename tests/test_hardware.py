@@ -1,0 +1,70 @@
+"""The kernels that each kind of CPU gets, and the heap that a run leaves behind."""
+
+import platform
+import subprocess
+import sys
+
+import pytest
+import torch
+from loops import COMPILED, plan_for
+
+from greenroom.build import heap
+from greenroom.config.training import ComputeConfig
+from greenroom.plan import hardware
+
+CPU = torch.device("cpu")
+INTEL, AMD, WIDE_AMD = {"avx512_f": True}, {"sse4a": True}, {"sse4a": True, "avx512_f": True}
+
+
+@pytest.mark.parametrize(
+    ("features", "gcc", "setting", "dtype", "parameters", "chosen"),
+    [
+        (INTEL, True, "auto", "fp32", 10**8, ("compiled", "torch", "compiled")),
+        (AMD, True, "auto", "fp32", 10**8, ("compiled", "compiled", "compiled")),
+        (WIDE_AMD, True, "auto", "fp32", 10**8, ("compiled", "onednn", "compiled")),
+        (WIDE_AMD, False, "auto", "fp32", 10**8, ("onednn", "onednn", "onednn")),
+        (AMD, False, "compiled", "fp32", 10**8, ("torch", "torch", "onednn")),
+        (AMD, True, "auto", "bf16", 10**8, ("torch", "torch", "onednn")),
+        (AMD, True, "auto", "fp32", 10**5, ("torch", "torch", "onednn")),
+        (AMD, True, "compiled", "fp32", 10**5, ("compiled", "compiled", "compiled")),
+        (INTEL, True, "onednn", "fp32", 10**8, ("onednn", "onednn", "onednn")),
+        (WIDE_AMD, True, "torch", "fp32", 10**8, ("torch", "torch", "torch")),
+    ],
+)
+def test_the_choice_of_kernels(monkeypatch, features, gcc, setting, dtype, parameters, chosen):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
+    monkeypatch.setattr(hardware, "has_compiler", lambda: gcc)
+    monkeypatch.setattr(hardware, "has_onednn", lambda: True)
+    kernels = hardware.choose_kernels(setting, CPU, dtype, parameters)
+    decoding = hardware.choose_decode_kernels(setting, CPU, dtype, parameters)
+    config = ComputeConfig(kernels=kernels, decode_kernels=decoding, micro_batch_tokens=64)
+    compute = hardware.settled_compute(config, CPU, dtype)
+    assert (kernels, compute.products.kernel, compute.decode_kernel) == chosen
+
+
+def test_compiled_kernels_that_were_asked_for_are_not_dropped_in_silence(llama, caplog):
+    assert not plan_for(llama, {**COMPILED, "dtype": "bf16"}).compute.compiled
+    assert "compiled kernels are not used" in caplog.text
+
+
+HEAP = """
+import mmap, resource, runpy, sys, psutil
+heap, MIB = runpy.run_path(sys.argv[1]), 2**20
+if sys.argv[2] != "none":
+    resource.setrlimit(getattr(resource, sys.argv[2]), (1024 * MIB, resource.RLIM_INFINITY))
+heap["for_training"](800 * MIB)
+mmap.mmap(-1, 500 * MIB, mmap.MAP_PRIVATE).close()  # what is reserved must not use up a limit
+blocks = [b"x" * (20 * MIB) for _ in range(10)]
+del blocks
+kept = psutil.Process().memory_info().rss
+heap["release"]()
+assert psutil.Process().memory_info().rss < 100 * MIB < kept
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the heap is left alone elsewhere")
+@pytest.mark.parametrize("limit", ["none", "RLIMIT_AS", "RLIMIT_DATA"])
+def test_freed_memory_is_kept_only_while_a_run_lasts(limit):
+    script = [sys.executable, "-c", HEAP, heap.__file__, limit]
+    done = subprocess.run(script, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
