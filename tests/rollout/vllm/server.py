@@ -1,6 +1,7 @@
 """A stand-in for a vLLM 0.35 server on 127.0.0.1: its routes, defaults and refusals, over a real tiny model.
 
-Like vLLM, it loads weights by their names on disk, and goes on using a cached prompt's old work until it is reset.
+Like vLLM, it loads weights by their names on disk, and uses the old keys and values of a prompt's whole blocks until
+its cache is reset. Weights of the wrong shape, or logits that are not finite, spoil it until it restarts.
 """
 
 import base64
@@ -32,6 +33,7 @@ _DEFAULTS = {
     "detokenize": True,
     "skip_special_tokens": True,
 }
+_BLOCK = 4  # tokens; vLLM's blocks are larger, and so are real prompts
 _LOADING = threading.Lock()  # transformers changes torch's globals while it loads
 _STORES = {}
 
@@ -66,6 +68,7 @@ class Server:
 
     def restart(self):
         self.model, self.version, self._cache, self._group, self._received = self._original, "default", {}, None, None
+        self._half_loaded = self._poisoned = False
 
     def close(self):
         self._closed.set()
@@ -94,16 +97,14 @@ class Server:
     def _post_generate(self, token_ids, sampling_params):
         assert sampling_params.keys() <= _DEFAULTS.keys()
         params = _DEFAULTS | sampling_params
-        if len(params["stop"]) > 4 or (params["stop"] and not params["detokenize"]):
-            raise ValueError("Too many stop strings, or no detokenizing.")
-        if len(token_ids) >= self.max_model_len:
-            raise ValueError("The prompt is longer than the maximum model length.")
-        model = self._cache.setdefault(tuple(token_ids), self.model)
+        self._validate(token_ids, params)
+        cached = tuple(token_ids[: (len(token_ids) - 1) // _BLOCK * _BLOCK])
+        self._cache.setdefault(cached, self.model)
         random = torch.Generator().manual_seed(params["seed"])
         stop_ids = params["stop_token_ids"] + ([] if params["ignore_eos"] else [self.tokenizer.eos_token_id])
         tokens, content, reason = [], [], "length"
         while len(tokens) < min(params["max_tokens"], self.max_model_len - len(token_ids)):
-            token, logprob = self._next(model, token_ids + tokens, params, random)
+            token, logprob = self._next(self._logits(token_ids + tokens, cached), params, random)
             tokens.append(token)
             content.append({"token_id": token, "logprob": logprob, "rank": None, "top_logprobs": []})
             text = self.tokenizer.decode(tokens, skip_special_tokens=params["skip_special_tokens"])
@@ -113,9 +114,29 @@ class Server:
         logprobs = None if params["logprobs"] is None else {"content": content}
         return {"choices": [{"index": 0, "token_ids": tokens, "logprobs": logprobs, "finish_reason": reason}]}
 
+    def _validate(self, token_ids, params):
+        if len(params["stop"]) > 4 or "" in params["stop"] or (params["stop"] and not params["detokenize"]):
+            raise ValueError("Too many stop strings, an empty one, or no detokenizing.")
+        if len(token_ids) >= self.max_model_len:
+            raise ValueError("The prompt is longer than the maximum model length.")
+        if not all(0 <= each < self.model.config.vocab_size for each in token_ids + params["stop_token_ids"]):
+            raise ValueError("A token id is out of vocabulary.")
+        if not 0 <= params["temperature"] <= 2:
+            raise ValueError("temperature must be in [0, 2]")
+        assert not self._half_loaded, "The server had an error while processing your request."
+
     @torch.no_grad()
-    def _next(self, model, tokens, params, random):
-        raw = model(torch.tensor([tokens]), use_cache=False).logits[0, -1]
+    def _logits(self, tokens, cached):
+        if not cached or self._cache[cached] is self.model:
+            return self.model(torch.tensor([tokens]), use_cache=False).logits[0, -1]
+        output = self._cache[cached](torch.tensor([cached]), use_cache=True)
+        old = {name: each for name, each in output.items() if name != "logits"}  # its name varies by version
+        return self.model(torch.tensor([tokens[len(cached) :]]), **old).logits[0, -1]
+
+    def _next(self, raw, params, random):
+        self._poisoned |= not raw.isfinite().all()
+        if self._poisoned:
+            return 0, -9999.0
         logits = raw / (params["temperature"] or 1)
         if top_k := params["top_k"] or self.forced_top_k:
             logits = logits.masked_fill(logits < logits.topk(top_k).values[-1], -torch.inf)
@@ -124,6 +145,8 @@ class Server:
 
     def _load(self, tensors):
         assert tensors.keys() == self.on_disk.keys(), sorted(tensors.keys() ^ self.on_disk.keys())
+        self._half_loaded |= any(each.shape != self.on_disk[name].shape for name, each in tensors.items())
+        assert not self._half_loaded, "Worker failed with error ''"
         self.loaded = tensors
         with _LOADING:
             state = {name: each.float().clone() for name, each in tensors.items()}

@@ -1,6 +1,7 @@
 import pickle
 
 import pytest
+import torch
 from loops import run
 from rollout.vllm.server import GENERATE, HANG_UP, SILENCE, refusal
 from tiny import save_tiny
@@ -107,19 +108,46 @@ def test_a_misconfigured_server_is_refused_before_the_first_step(options, faults
     assert not list(tmp_path.rglob("*.safetensors"))
 
 
+def test_a_temperature_that_vllm_refuses_stops_the_run_before_the_first_step(serve, connect):
+    with pytest.raises(InputError, match="temperature"):
+        connect(serve(), settings=QUICK | {"rollout.temperature": 2.5})
+
+
 def test_another_model_of_the_same_shapes_is_refused(serve, connect, tmp_path):
     server = serve(save_tiny(tmp_path / "other", hidden_act="sigmoid"))
     with pytest.raises(InputError, match=r"differs from the actor.*the run's `model`"):
         connect(server)
 
 
-@pytest.mark.parametrize(("route", "lie"), [(RELOAD, {"results": [None]}), (RESET, {"success": True})])
-def test_a_server_that_only_says_it_updated_is_caught_even_below_the_limit(route, lie, serve, connect):
+@pytest.mark.parametrize("spoil", [lambda weight: weight[1:], lambda weight: weight * torch.nan], ids=["shape", "NaN"])
+def test_a_fault_that_outlasts_its_run_asks_for_a_restart(spoil, serve, connect, monkeypatch):
+    server = serve()
+    loop = connect(server, settings=QUICK)
+    send = loop.engine.transfer.send
+    monkeypatch.setattr(loop.engine.transfer, "send", lambda sent: send({name: spoil(sent[name]) for name in sent}))
+    with pytest.raises(RunError, match="Restart it"):
+        run(loop, 1)
+    with pytest.raises(InputError, match="Restart it"):
+        connect(server, settings=QUICK)
+    server.restart()
+    run(connect(server, settings=QUICK), 1)
+
+
+def test_a_server_that_only_says_it_updated_is_caught_even_below_the_limit(serve, connect):
     server = serve()
     loop = connect(server, settings=QUICK | {"vllm.max_logprob_gap": 100})
-    server.faults[route] = [(200, lie)]
+    server.faults[RELOAD] = [(200, {"results": [None]})]
     with pytest.raises(RunError, match="is stale"):
         run(loop, 1)
+
+
+def test_a_server_that_only_says_it_reset_its_cache_is_caught_above_the_limit(serve, connect):
+    server = serve()
+    loop = connect(server, settings=QUICK | {"vllm.max_logprob_gap": 1e-4})
+    run(loop, 1)
+    server.faults[RESET] = [(200, {"success": True})]
+    with pytest.raises(RunError, match="differs from the actor"):
+        loop.step(2)
 
 
 def test_an_actor_that_did_not_move_and_a_reset_that_takes_two_tries_are_fine(serve, connect):

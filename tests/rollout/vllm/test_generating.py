@@ -4,7 +4,7 @@ import threading
 import pytest
 import torch
 from rollout.vllm.server import GENERATE
-from tiny import tiny_model, tiny_tokenizer
+from tiny import save_tiny, tiny_model, tiny_tokenizer
 
 from greenroom.rollout.engine import Request
 
@@ -90,6 +90,13 @@ def test_responses_end_at_the_first_stop_however_many_strings_there_are(serve, c
         assert ends == [False] * (len(response) - 1) + [request.stopped]
         assert len(request.logprobs) == len(response) and (request.stopped or len(response) == 6)
     assert {request.stopped for request in requests} == {True, False}
+
+
+def test_stop_ids_that_the_model_cannot_sample_are_left_out(serve, connect, tmp_path):
+    model = save_tiny(tmp_path / "model", eos_token_id=[-1, 5, len(TOKENIZER), 50256])
+    server = serve(model)
+    generate(connect(server, model=model), requests_for(1))
+    assert server.bodies(GENERATE)[-1]["sampling_params"]["stop_token_ids"] == [1, 5]
 
 
 def test_a_stop_string_may_straddle_a_window_but_not_the_prompts_end(serve, connect):

@@ -40,7 +40,9 @@ class Sampler:
         # By position too, or each of an episode's windows would draw the same noise.
         digest = hashlib.blake2b(f"{seed} {request.id} {len(request.tokens)}".encode(), digest_size=7).digest()
         ours = {"temperature": temperature, "seed": int.from_bytes(digest), "max_tokens": wanted, "logprobs": 0}
-        body = {"token_ids": list(request.tokens), "sampling_params": _PLAIN | ours | options}
+        # A model's config may name a stop id that it has no logit for, and vLLM refuses those.
+        stops = {"stop_token_ids": [each for each in options.get("stop_token_ids", ()) if 0 <= each < self.vocabulary]}
+        body = {"token_ids": list(request.tokens), "sampling_params": _PLAIN | ours | options | stops}
         return Call(server, "/inference/v1/generate", body, partial(self._read, server, len(request.tokens), wanted))
 
     def _read(self, server: str, given: int, wanted: int, answer: Any) -> Sample:
@@ -58,5 +60,6 @@ class Sampler:
         if not all(0 <= token < self.vocabulary for token in tokens):
             raise ServerError(server, "sampled a token that the actor doesn't have. Start it with the run's `model`.")
         if not all(logprob > _NOT_FINITE for logprob in logprobs):
-            raise ServerError(server, "has logits that are not finite. Lower actor.lr, or serve in bfloat16.")
+            fix = "Lower actor.lr, or serve in bfloat16. Restart it too, since they can outlast the next update."
+            raise ServerError(server, f"has logits that are not finite. {fix}")
         return Sample(tokens, logprobs)

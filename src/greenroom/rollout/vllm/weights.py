@@ -75,7 +75,10 @@ class FileTransfer:
 
     def finish(self) -> None:
         body = {"method": "reload_weights", "kwargs": {"weights_path": str(self._update)}}
-        advice = f"It must serve the run's `model`, and be able to read {self._folder.parent} (vllm.folder)."
+        advice = (
+            f"It must serve the run's `model`, and be able to read {self._folder.parent} (vllm.folder). "
+            "Restart it, since a failed update can leave it broken."
+        )
         self._client.ask(Call(server, "/collective_rpc", body, advice=advice) for server in self._servers)
         self.close()
 
