@@ -19,7 +19,7 @@ from greenroom.config.training import (
     EvalConfig,
     RolloutConfig,
 )
-from greenroom.config.vllm import LOWEST_TEMPERATURE, VllmConfig
+from greenroom.config.vllm import HIGHEST_TEMPERATURE, LOWEST_TEMPERATURE, VllmConfig
 from greenroom.errors import InputError
 
 
@@ -80,6 +80,9 @@ class Config(Section):
                 raise ValueError("rollout.engine is vllm, but no server is named: set vllm.servers")
             if self.rollout.temperature < LOWEST_TEMPERATURE:
                 raise ValueError(f"vLLM can't sample so cold: set rollout.temperature to {LOWEST_TEMPERATURE} or more")
+            for key, temperature in (("rollout", self.rollout.temperature), ("eval", self.eval.temperature)):
+                if (temperature or 0) > HIGHEST_TEMPERATURE:
+                    raise ValueError(f"lower {key}.temperature: vLLM takes at most {HIGHEST_TEMPERATURE}")
         if not self.has_critic:
             if window is not None:
                 raise ValueError(f"{estimator} has no critic to value a paused response: set rollout.window=null")

@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from greenroom.config.section import Positive, Section
 
+HIGHEST_TEMPERATURE = 2  # vLLM refuses a higher one
 LOWEST_TEMPERATURE = 0.01  # vLLM raises a lower one to this
 
 

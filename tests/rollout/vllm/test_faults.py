@@ -108,9 +108,10 @@ def test_a_misconfigured_server_is_refused_before_the_first_step(options, faults
     assert not list(tmp_path.rglob("*.safetensors"))
 
 
-def test_a_temperature_that_vllm_refuses_stops_the_run_before_the_first_step(serve, connect):
-    with pytest.raises(InputError, match="temperature"):
-        connect(serve(), settings=QUICK | {"rollout.temperature": 2.5})
+@pytest.mark.parametrize("key", ["rollout.temperature", "eval.temperature"])
+def test_a_temperature_that_vllm_refuses_stops_the_run_before_the_first_step(serve, connect, key):
+    with pytest.raises(InputError, match=key):
+        connect(serve(), settings=QUICK | {key: 2.5})
 
 
 def test_another_model_of_the_same_shapes_is_refused(serve, connect, tmp_path):
