@@ -18,7 +18,10 @@ from runner import COSTS, Curve, Trial, curves
 Settings = dict[str, Any]
 
 TUNING_SEEDS, ABLATION_SEEDS, REPORTED_SEEDS = (100, 101), (100, 101, 102), (0, 1, 2, 3, 4)
+AUTO_SEEDS = tuple(range(20))  # five can't tell apart two runs as close as `auto` and the hand-set one
 TOKEN_BUDGET = 100_000  # a run's final reward is taken here, or at its end if it never samples so many
+
+PARTS = ["compare", "auto", "ablate"]
 
 _CRITIC = {"critic.lr": 3e-3, "advantage.lam": 1}
 _SHARED = [{"actor.lr": lr, "actor.positive_lm_coef": lm} for lr, lm in product([2e-3, 6e-3], [0, 1])]
@@ -118,6 +121,17 @@ def plot(target: float, results: dict[str, list[Curve]], file: Path) -> None:
     figure.savefig(file, dpi=110)
 
 
+def judge_auto(study: Study, target: float, tuned: Settings) -> None:
+    compared = {"hand-set": tuned, "both auto": tuned | VARIANTS["T-PPO, both auto"][1]}
+    results = dict(zip(compared, study.run(list(compared.values()), AUTO_SEEDS), strict=True))
+    table(target, results, list(COSTS))
+    by_hand, by_itself = ([cost_of(target, curve, "seconds") for curve in found] for found in results.values())
+    print(
+        f"Over {len(AUTO_SEEDS)} seeds, auto takes {median(by_itself) / median(by_hand):.2f} times as long. "
+        f"{by_hand.count(math.inf)} hand-set runs and {by_itself.count(math.inf)} auto ones never reach the target."
+    )
+
+
 def _column(curve: Curve, name: str) -> list[float]:
     return [point[name] for point in curve]
 
@@ -130,7 +144,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, default=Path("runs/study"))
     parser.add_argument("--processes", type=int, default=2, help="runs at a time, each on one core")
-    parser.add_argument("--parts", nargs="*", choices=["compare", "ablate"], default=["compare", "ablate"])
+    parser.add_argument("--parts", nargs="*", choices=PARTS, default=PARTS)
     asked = parser.parse_args()
     study = Study(asked.folder.absolute(), asked.processes)
 
@@ -146,6 +160,8 @@ def main() -> None:
         results = dict(zip(compared, study.run(list(compared.values()), REPORTED_SEEDS), strict=True))
         table(target, results, list(COSTS))
         plot(target, {name: results[name] for name in best}, study.folder / "curves.png")
+    if "auto" in asked.parts:
+        judge_auto(study, target, best["T-PPO"])
     if "ablate" in asked.parts:
         ablated = study.run([best["T-PPO"] | change for change in ABLATIONS], ABLATION_SEEDS)
         names = [f"`{_spelt(change)}`" if change else "as tuned" for change in ABLATIONS]
