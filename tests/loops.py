@@ -77,5 +77,6 @@ def flat(gradients):
 
 
 def relative_error(found, expected):
-    """Never NaN, which `max` would pass over."""
-    return ((found - expected).norm() / expected.norm()).nan_to_num(torch.inf).item()
+    """Never NaN, which `max` would pass over. Zeros match only zeros."""
+    error = (found - expected).norm()
+    return 0.0 if error == 0 else (error / expected.norm()).nan_to_num(torch.inf).item()

@@ -30,7 +30,7 @@ def run_locally(arguments: Sequence[str], ranks: int) -> int:
         name="greenroom",
         entrypoint=sys.executable,
         args=dict.fromkeys(range(ranks), ("-P", "-m", "greenroom", *arguments)),
-        envs={rank: _environment(rank, ranks, store.port) for rank in range(ranks)},
+        envs={rank: _environment(rank, ranks, store.port) | {LAUNCHER_PID: str(os.getpid())} for rank in range(ranks)},
         logs_specs=DefaultLogsSpecs(os.devnull),
     )
     with closing(processes):
@@ -52,7 +52,6 @@ def _environment(rank: int, ranks: int, port: int) -> dict[str, str]:
     }
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
     meeting = {"MASTER_ADDR": _HOST, "MASTER_PORT": port, "TORCHELASTIC_USE_AGENT_STORE": True}
-    meeting[LAUNCHER_PID] = os.getpid()
     return {name: str(value) for name, value in {**defaults, **os.environ, **place, **meeting}.items()}
 
 
