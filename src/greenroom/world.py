@@ -22,6 +22,8 @@ Result = TypeVar("Result")
 # A rank waits this long for one that is still sampling or saving. A dead one is noticed at once, by its sockets.
 PATIENCE = timedelta(hours=6)
 LAUNCHER_PID = "GREENROOM_LAUNCHER_PID"  # in the environment of the ranks that `--nproc` starts
+LEFT_ALONE = 75  # the exit status of such a rank that found another gone
+RESUME = "The same command resumes from the last checkpoint."
 
 
 class Interrupted(BaseException):
@@ -30,6 +32,10 @@ class Interrupted(BaseException):
 
 class LostContact(RunError):
     """The ranks can do nothing more together."""
+
+
+class RankGone(LostContact):
+    """Only a launcher can tell which, and why."""
 
 
 @dataclass(frozen=True)
@@ -186,7 +192,6 @@ def watching_peers() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        # Ranks that see the same death must use the same words, so that it is told once.
-        gone = re.search("(closed|reset) by peer|Broken pipe", str(error))
-        cause = "Another rank has gone" if gone else f"The ranks can't exchange data ({error})"
-        raise LostContact(f"{cause}. The same command resumes from the last checkpoint.") from error
+        if re.search("(closed|reset) by peer|Broken pipe", str(error)):
+            raise RankGone(f"Another rank has gone. {RESUME}") from error  # the same words on all, to be told once
+        raise LostContact(f"The ranks can't exchange data ({error}). {RESUME}") from error

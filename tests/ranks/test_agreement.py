@@ -11,7 +11,7 @@ from ranks.jobs import assert_same_run, layer_of, on_rank, train
 from runs.toy import lines, outcome, saved, toy_trainer
 
 from greenroom.errors import InputError, RunError
-from greenroom.world import LostContact
+from greenroom.world import RankGone
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +46,7 @@ def test_a_killed_rank_ends_the_others_and_a_restart_ends_as_an_unbroken_run(ran
     doomed = Crew(2)
     survivor, dead = doomed.attempt(train, llama, tmp_path / "run", meddle=on_rank(1, 4, die_in_backward))
     doomed.close()
-    assert (survivor.kind, dead, saved(tmp_path / "run")) == (LostContact, None, ["step_2"])
+    assert (survivor.kind, dead, saved(tmp_path / "run")) == (RankGone, None, ["step_2"])
     assert "Another rank has gone" in survivor.message
 
     restarted = Crew(2, doomed.store)  # as torchrun keeps it

@@ -12,10 +12,11 @@ import psutil
 import pytest
 from runs.toy import lines, saved
 
+from greenroom import world
 from greenroom.cli import main
 from greenroom.errors import RunError
 from greenroom.launch.local import _job_status
-from greenroom.world import LostContact, watching_peers
+from greenroom.world import LEFT_ALONE, LostContact, first_to_say, watching_peers
 
 
 def command(*arguments):
@@ -40,6 +41,23 @@ def test_an_error_that_all_ranks_meet_is_told_once(ranks, config):
     ends = ranks(2).do(command, "train", config, "data.train=absent.jsonl")
     assert [end.status for end in ends] == [2, 2]
     assert "".join(end.err for end in ends).count("absent.jsonl") == 1
+
+
+def ended_as_it_claims_the_error(*arguments):
+    def claim(message):
+        first = first_to_say(message)
+        signal.raise_signal(signal.SIGTERM)
+        return first
+
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(world, "first_to_say", claim)
+        return command(*arguments)
+
+
+def test_a_launcher_that_ends_the_ranks_cannot_silence_their_error(ranks, config):
+    ends = ranks(2).do(ended_as_it_claims_the_error, "train", config, "data.train=missing.jsonl")
+    assert "".join(end.err for end in ends).count("missing.jsonl") == 1
 
 
 def test_ranks_start_no_ranks(ranks, config):
@@ -78,15 +96,31 @@ def test_the_ranks_of_a_killed_launcher_leave_the_folder_free(config):
 
 @pytest.mark.parametrize(
     ("codes", "status"),
-    [([], 0), ([1, 2], 2), ([-15, 2], 2), ([-15, 1], 1), ([143, -15], 143), ([1, 130, -15], 130), ([-2, -15], 130)],
+    [
+        ([], 0),
+        ([1, 2], 2),
+        ([-15, 2], 2),
+        ([-15, 1], 1),
+        ([LEFT_ALONE, 1], 1),
+        ([143, -15], 143),
+        ([1, 130, -15], 130),
+        ([-2, -15], 130),
+    ],
 )
 def test_the_jobs_status_is_that_of_the_cause(codes, status):
     assert _job_status(dict(enumerate(codes))) == status
 
 
-def test_a_killed_rank_is_named():
-    with pytest.raises(RunError, match="Rank 1 was ended by SIGKILL"):
-        _job_status({0: 1, 1: -signal.SIGKILL})
+@pytest.mark.parametrize("survivor", [1, LEFT_ALONE, 143, -signal.SIGTERM])
+@pytest.mark.parametrize(("code", "words"), [(-signal.SIGKILL, "was ended by SIGKILL"), (7, "ended with status 7")])
+def test_a_death_is_told_alike_however_the_survivor_ends(survivor, code, words):
+    with pytest.raises(RunError, match=f"Rank 1 {words}. The same command resumes"):
+        _job_status({0: survivor, 1: code})
+
+
+def test_a_rank_that_leaves_without_a_word_fails_the_job():
+    with pytest.raises(RunError, match="A rank ended before the run did"):
+        _job_status({0: LEFT_ALONE})
 
 
 def test_a_death_while_sampling_is_told_once(config, tmp_path):
@@ -101,8 +135,8 @@ def test_a_death_while_sampling_is_told_once(config, tmp_path):
     launch = [sys.executable, "-m", "greenroom", "train", config, "--nproc", "2", *settings]
     job = subprocess.run(launch, capture_output=True, text=True, check=False)
     assert job.returncode == 1 and "Traceback" not in job.stderr
-    for words in ("Another rank has gone", "Rank 1 was ended by SIGKILL", "The same command"):
-        assert job.stderr.count(words) == 1, job.stderr
+    errors = [line for line in job.stderr.splitlines() if line.startswith("error:")]
+    assert errors == ["error: Rank 1 was ended by SIGKILL. The same command resumes from the last checkpoint."]
 
 
 @pytest.mark.parametrize("fault", ["NCCL error: unhandled system error", "Timed out waiting for recv operation"])

@@ -1,6 +1,7 @@
 """What a command does besides, when it is one of several ranks."""
 
 import os
+import signal
 import threading
 import time
 from collections.abc import Iterator
@@ -23,6 +24,10 @@ def as_a_rank() -> Iterator[None]:
     try:
         yield
     except (InputError, RunError) as error:
+        if launcher and isinstance(error, world.RankGone):
+            raise typer.Exit(world.LEFT_ALONE) from None
+        if world.launched_ranks() > 1:  # launchers end all ranks once one exits, and that may be a silent one
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
         if world.first_to_say(str(error)):
             raise
         raise typer.Exit(2 if isinstance(error, InputError) else 1) from None

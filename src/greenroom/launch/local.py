@@ -14,7 +14,7 @@ from torch.distributed import TCPStore
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
 from greenroom.errors import RunError
-from greenroom.world import LAUNCHER_PID
+from greenroom.world import LAUNCHER_PID, LEFT_ALONE, RESUME
 
 _HOST = "127.0.0.1"
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -63,11 +63,15 @@ def _pass_on(pids: Collection[int], number: int, frame: object) -> None:
 
 def _job_status(failures: Mapping[int, int]) -> int:
     """Once one rank has ended, the others get SIGTERM or find it gone. So those two endings say the least."""
-    statuses = {rank: 128 - code if code < 0 else code for rank, code in failures.items()}
+    statuses = {128 - code if code < 0 else code for code in failures.values()}
     for status in (2, 128 + signal.SIGINT):
-        if status in statuses.values():
+        if status in statuses:
             return status
     for rank, code in failures.items():
         if code < 0 and code != -signal.SIGTERM:
-            raise RunError(f"Rank {rank} was ended by {signal.Signals(-code).name}.")  # the others say what to do
-    return min(statuses.values(), default=0)
+            raise RunError(f"Rank {rank} was ended by {signal.Signals(-code).name}. {RESUME}")
+        if code > 0 and code not in (1, LEFT_ALONE, 128 + signal.SIGTERM):
+            raise RunError(f"Rank {rank} ended with status {code}. {RESUME}")
+    if LEFT_ALONE in statuses and 1 not in statuses:
+        raise RunError(f"A rank ended before the run did. {RESUME}")
+    return min(statuses, default=0)
