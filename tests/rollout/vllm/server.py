@@ -74,6 +74,8 @@ class Server:
         self._closed.set()
         self._http.shutdown()
         self._http.server_close()
+        with self._engine:  # a call that its client dropped may still be loading, with torch's globals changed
+            pass
 
     def bodies(self, route):
         return [body for called, body in self.calls if called == route]
@@ -90,7 +92,7 @@ class Server:
             return 404, {"detail": "Not Found"}
         try:
             with self._engine:
-                return 200, handler(**body)
+                return None if self._closed.is_set() else (200, handler(**body))
         except Exception as error:
             return refusal(400 if isinstance(error, ValueError) else 500, repr(error))
 
