@@ -13,6 +13,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """What a test draws must not depend on which tests its process ran before."""
+    torch.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     """The folder of a tiny Llama with no chat template. Tests must not change it."""

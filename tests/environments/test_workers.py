@@ -40,7 +40,7 @@ def test_environments_step_side_by_side(play, tmp_path):
                 time.sleep(0.01)
             return 1
     """
-    assert [episode.reward for episode in play(source, ["x"], ["y"], workers=2, timeout=20)] == [1, 1]
+    assert [episode.reward for episode in play(source, ["x"], ["y"], workers=2)] == [1, 1]
 
 
 def test_neither_timing_nor_the_number_of_workers_changes_a_result(play):
@@ -64,7 +64,8 @@ def test_neither_timing_nor_the_number_of_workers_changes_a_result(play):
 def test_an_episode_that_hangs_or_crashes_fails_alone(play, caplog, fault, workers, saving, message):
     source = FRAGILE + saving.lstrip("\n")
     undisturbed = play(source, CALM, CALM, CALM)
-    before, culprit, after = play(source, CALM, ["x", "y", fault], CALM, workers=workers, timeout=0.5, window=3)
+    limit = {} if fault == "crash" else {"timeout": 0.5}
+    before, culprit, after = play(source, CALM, ["x", "y", fault], CALM, workers=workers, window=3, **limit)
     assert [story(before), story(after)] == [story(undisturbed[0]), story(undisturbed[2])]
     assert culprit.status == "failed" and message in caplog.text
 

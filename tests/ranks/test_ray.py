@@ -40,7 +40,7 @@ def python():
 
 
 def test_the_command_trains_and_the_example_resumes_as_one_process_would(python, config, llama, tmp_path):
-    limited = "-m", "greenroom", "train", "config.yaml", "checkpoint.time_limit=1", "output_dir=run"
+    limited = "-m", "greenroom", "train", "config.yaml", "checkpoint.time_limit=0.001", "output_dir=run"
     job = python(*limited, "--ray", "--nproc", "2", cwd=tmp_path)
     assert job.returncode == 0, job.stderr
     assert (tmp_path / "run/checkpoints/step_1/critic_optimizer.1.safetensors").exists()

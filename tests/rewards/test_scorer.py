@@ -156,15 +156,22 @@ def test_an_interruption_passes_through_and_the_scorer_still_works(scorer, ended
     def stop(*_):
         raise Stop
 
-    scoring = scorer(lambda response: time.sleep(float(response)) or 1, workers)
+    def reward(response):
+        if response == "interrupt":
+            time.sleep(0.05)  # Python sleeps through a signal that comes just as it begins to wait
+            os.kill(trainer_pid, signal.SIGUSR1)
+            time.sleep(1000)
+        return 1
+
+    trainer_pid = os.getpid()
+    scoring = scorer(reward, workers)
     before = signal.signal(signal.SIGUSR1, stop)
     try:
         with pytest.raises(Stop):
-            threading.Timer(0.05, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1)).start()
-            totals(scoring, [ended("1000")])
+            totals(scoring, [ended("interrupt")])
     finally:
         signal.signal(signal.SIGUSR1, before)
-    assert totals(scoring, [ended("0")]) == [1]
+    assert totals(scoring, [ended("x")]) == [1]
 
 
 def test_random_rewards_depend_on_the_seed_and_the_episode_alone(scorer, ended, totals):
