@@ -10,7 +10,7 @@ from runs.toy import lines, write_rows
 from tiny import save_tiny, tiny_model, tiny_tokenizer
 
 from greenroom.build import build
-from greenroom.models.compiled.library import has_compiler
+from greenroom.models.compiled.library import has_compiler, library
 from greenroom.models.critic import inspect_critic, load_critic
 from greenroom.models.loading import load_policy
 from greenroom.world import join
@@ -41,8 +41,13 @@ def compare(ranks, tmp_path):
     return compare
 
 
+def kernels_are_built():
+    return library() is not None
+
+
 @pytest.mark.skipif(not has_compiler(), reason="needs gcc on Linux")
-def test_with_the_compiled_kernels(compare, llama):
+def test_with_the_compiled_kernels(compare, ranks, llama):
+    assert all(ranks(2).do(kernels_are_built)) and kernels_are_built()  # a failed build only slows a run
     compare(2, llama, "compute.kernels=compiled", "compute.decode_kernels=compiled", "compute.micro_batch_tokens=16")
 
 
