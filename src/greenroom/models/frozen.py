@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from greenroom.models.kernels import Linear, frozen_linear
+from greenroom.models.kernels import Linear, frozen_linear, side_by_side
 from greenroom.models.lora import merged_weights
 from greenroom.models.networks import Compute
 
@@ -54,11 +54,9 @@ def _rms_norm(weight: Any, epsilon: Any, stock: Linear, inputs: Tensor) -> Tenso
 @torch.no_grad()
 def _projections(weights: Sequence[Tensor], biases: Sequence[Tensor | None], compute: Compute) -> list[Linear]:
     freeze = partial(frozen_linear, dtype=compute.dtype, kernel=compute.decode_kernel)
-    present = [bias for bias in biases if bias is not None]
-    if len(weights) == 1 or len({each.shape[1] for each in weights}) > 1 or 0 < len(present) < len(biases):
+    if len(weights) == 1 or len({each.shape[1] for each in weights}) > 1:
         return list(map(freeze, weights, biases))
-    together = freeze(torch.cat(list(weights)), torch.cat(present) if present else None)
-    fused = _Fused(together, [len(weight) for weight in weights])
+    fused = _Fused(freeze(*side_by_side(weights, biases)), [len(weight) for weight in weights])
     return [partial(fused.part, index) for index in range(len(weights))]
 
 

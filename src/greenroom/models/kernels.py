@@ -5,7 +5,7 @@ PyTorch also ships, does better at both, but only through private operators. The
 `F.linear` is the fallback.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -104,6 +104,14 @@ def frozen_linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, kerne
         packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _DECODE_ROWS)
         return lambda inputs: _onednn(inputs.to(dtype), packed, bias)
     return partial(F.linear, weight=weight, bias=bias)
+
+
+def side_by_side(weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> tuple[Tensor, Tensor | None]:
+    """One layer that does the work of several with the same input."""
+    if len(weights) == 1:
+        return weights[0], biases[0]
+    filled = [each.new_zeros(len(each)) if bias is None else bias for each, bias in zip(weights, biases, strict=True)]
+    return torch.cat(list(weights)), None if all(bias is None for bias in biases) else torch.cat(filled)
 
 
 def linear_layers(model: nn.Module) -> list[nn.Module]:

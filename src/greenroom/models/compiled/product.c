@@ -7,6 +7,7 @@
 #define DEPTH 288         /* DEPTH x WIDTH of the right-hand side stay in the second cache, */
 #define WIDTH 288
 #define STRIP 12 /* and STRIP x DEPTH of the left-hand side in the first */
+#define SHARES 8 /* of a block's rows, any of which a thread with nothing left to do may take */
 
 /* An array stays in registers only if every loop over it is. */
 #define UNROLLED(index, count) _Pragma("GCC unroll 6") FOR (index, count)
@@ -126,18 +127,30 @@ static void multiply_block(Matrix out, Matrix left, const float *panels, int add
     }
 }
 
-void multiply_alone(Matrix out, Matrix left, Matrix right, int add) {
+/* Threads seldom run equally fast. Which of them computes a row has no bearing on the result. */
+static void share_block(Matrix out, Matrix left, const float *panels, int add) {
+    const size height = parts(out.rows, SHARES * STRIP) * STRIP;
+#pragma omp taskloop grainsize(1)
+    for (size row = 0; row < out.rows; row += height)
+        multiply_block(rows_of(out, row, height), rows_of(left, row, height), panels, add);
+}
+
+INLINE void by_blocks(typeof(multiply_block) work, Matrix out, Matrix left, Matrix right, int add) {
     static _Thread_local float panels[DEPTH * WIDTH] __attribute__((aligned(64)));
     const size depth = parts(left.columns, parts(left.columns, DEPTH));
     const size width = parts(out.columns, parts(out.columns, WIDTH) * PANEL) * PANEL;
     for (size column = 0; column < out.columns; column += width)
         for (size place = 0; place < left.columns; place += depth) {
             pack(panels, rows_of(columns_of(right, column, width), place, depth));
-            multiply_block(columns_of(out, column, width), columns_of(left, place, depth), panels, add || place);
+            work(columns_of(out, column, width), columns_of(left, place, depth), panels, add || place);
         }
 }
 
-/* Each thread takes a rectangle of `out`. None of the three may be empty. */
+void multiply_alone(Matrix out, Matrix left, Matrix right, int add) {
+    by_blocks(multiply_block, out, left, right, add);
+}
+
+/* Each thread starts on a rectangle of `out`. None of the three may be empty. */
 void multiply(Matrix out, Matrix left, Matrix right, int add) {
 #pragma omp parallel
     {
@@ -147,8 +160,8 @@ void multiply(Matrix out, Matrix left, Matrix right, int add) {
         const size width = parts(out.columns, across * PANEL) * PANEL, column = thread % across * width;
         const size height = parts(out.rows, threads / across * ROWS) * ROWS, row = thread / across * height;
         if (column < out.columns && row < out.rows)
-            multiply_alone(
-                rows_of(columns_of(out, column, width), row, height), rows_of(left, row, height),
+            by_blocks(
+                share_block, rows_of(columns_of(out, column, width), row, height), rows_of(left, row, height),
                 columns_of(right, column, width), add
             );
     }
@@ -164,7 +177,7 @@ void pack_whole(Matrix panels, Matrix right) {
  * and then work on that part, so the two times add up. This one fetches the next panel while it works. */
 void multiply_few(Matrix out, Matrix left, Matrix panels, Matrix bias, int add) {
     const size groups = parts(out.rows, ROWS), pace = parts(PANEL, groups); /* each group fetches its share */
-#pragma omp parallel for schedule(static)
+#pragma omp parallel for schedule(guided)
     FOR (panel, panels.rows) {
         const Matrix results = columns_of(out, panel * PANEL, PANEL);
         for (size group = 0, row = 0, count; group < groups; group++, row += count) {

@@ -8,12 +8,14 @@ INLINE float inverse_rms(const float *inputs, size width, float epsilon) {
     return 1 / sqrtf(dot(inputs, inputs, width) / width + epsilon);
 }
 
+/* A row that is wider than `weight` holds several heads. */
 void normalize(Matrix out, Matrix inputs, Matrix weight, float epsilon) {
 #pragma omp parallel for if (out.rows > FEW_ROWS)
-    FOR (row, out.rows) {
-        const float *input = at(inputs, row, 0), scale = inverse_rms(input, out.columns, epsilon);
-        EACH (column, out.columns) at(out, row, 0)[column] = input[column] * scale * weight.data[column];
-    }
+    FOR (row, out.rows)
+        for (size head = 0; head < out.columns; head += weight.columns) {
+            const float *input = at(inputs, row, head), scale = inverse_rms(input, weight.columns, epsilon);
+            EACH (column, weight.columns) at(out, row, head)[column] = input[column] * scale * weight.data[column];
+        }
 }
 
 /* Each row of `for_weight` sums a run of tokens, so that the result doesn't depend on the number of threads. */
