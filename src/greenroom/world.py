@@ -192,6 +192,6 @@ def watching_peers() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if re.search("(closed|reset) by peer|Broken pipe", str(error)):
+        if re.search("(closed|reset) by peer|Broken pipe|Socket (unexpectedly )?closed", str(error)):
             raise RankGone(f"Another rank has gone. {RESUME}") from error  # the same words on all, to be told once
         raise LostContact(f"The ranks can't exchange data ({error}). {RESUME}") from error

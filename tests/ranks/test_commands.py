@@ -10,13 +10,14 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+from processes import all_end
 from runs.toy import lines, saved
 
 from greenroom import world
 from greenroom.cli import main
 from greenroom.errors import RunError
 from greenroom.launch.local import _job_status
-from greenroom.world import LEFT_ALONE, LostContact, first_to_say, watching_peers
+from greenroom.world import LEFT_ALONE, LostContact, RankGone, first_to_say, watching_peers
 
 
 def command(*arguments):
@@ -86,11 +87,7 @@ def test_the_ranks_of_a_killed_launcher_leave_the_folder_free(config):
         assert any(line.startswith("step 1/") for line in job.stderr)
         ranks = job.children()
         job.kill()
-        _, alive = psutil.wait_procs(ranks, timeout=30)
-        training = [each for each in alive if each.status() != psutil.STATUS_ZOMBIE]
-        for each in training:
-            each.kill()
-    assert len(ranks) == 2 and not training
+        assert all_end(ranks) and len(ranks) == 2
     assert command("train", config).status == 0
 
 
@@ -137,6 +134,14 @@ def test_a_death_while_sampling_is_told_once(config, tmp_path):
     assert job.returncode == 1 and "Traceback" not in job.stderr
     errors = [line for line in job.stderr.splitlines() if line.startswith("error:")]
     assert errors == ["error: Rank 1 was ended by SIGKILL. The same command resumes from the last checkpoint."]
+
+
+@pytest.mark.parametrize(
+    "words", ["Connection closed by peer", "Connection reset by peer", "Broken pipe", "Socket unexpectedly closed"]
+)
+def test_a_death_is_known_by_any_of_gloos_words(words):
+    with pytest.raises(RankGone), watching_peers():
+        raise RuntimeError(f"[pair.cc:547] {words} [127.0.0.1]:4242")
 
 
 @pytest.mark.parametrize("fault", ["NCCL error: unhandled system error", "Timed out waiting for recv operation"])

@@ -11,6 +11,7 @@ import cloudpickle
 import numpy as np
 import psutil
 import pytest
+from processes import all_end
 
 from greenroom.errors import InputError
 from greenroom.rewards import math_reward
@@ -44,23 +45,6 @@ scorer.collect([Episode(0, 0, Task(0, "", "", ()), [0], [0])])
 @pytest.fixture(autouse=True)
 def own_import_path(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
-
-
-def all_end(processes):
-    """Whether they are gone, given time. A zombie is only waiting for its parent."""
-
-    def running(process):
-        try:
-            return process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    deadline = time.monotonic() + 20
-    while (left := [process for process in processes if running(process)]) and time.monotonic() < deadline:
-        time.sleep(0.01)
-    for process in left:
-        process.kill()
-    return not left
 
 
 def test_a_script_needs_no_guard_nor_torch_and_its_workers_die_with_it(tmp_path):
