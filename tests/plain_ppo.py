@@ -65,6 +65,11 @@ class PlainPPO:
             return
         for each in responses:
             self.estimate(each)
+        if config.advantage.cut == "drop":
+            responses = [each for each in responses if each.reward is not None]
+            self.advantages = {each.id: self.advantages[each.id] for each in responses}
+        if not responses:
+            return
         everything = torch.cat(list(self.advantages.values()))
         for key, advantages in self.advantages.items():
             if config.advantage.whiten == "scale":
@@ -93,7 +98,7 @@ class PlainPPO:
         rewards, values, length = list(self.penalties[each.id]), self.old_values[each.id].tolist(), count
         if each.reward is None:
             length += self.config.rollout.window // 2
-            values[-1] = values[-1] if settings.cut == "critic" else values[-2]
+            values[-1] = values[-2] if settings.cut == "repeat" else values[-1]
         else:
             rewards[-1] += each.reward
             values[-1] = 0

@@ -58,6 +58,7 @@ CASES = {
         "advantage.whiten": False,
         "advantage.clamp": 0.5,
     },
+    "paused segments dropped": {"rollout.window": 3, "advantage.cut": "drop", "actor.positive_lm_coef": 0.2},
     "grpo": {"advantage.estimator": "grpo", "rollout.samples": 3},
     "rloo, which is never clamped": {"advantage.estimator": "rloo", "rollout.samples": 3, "advantage.clamp": 0.1},
     "lag": {"rollout.lag": 1, "rollout.window": 3, "actor.kl_coef": 0.3, "actor.kl_mode": "reward", "actor.lr": 3e-3},

@@ -33,8 +33,10 @@ GRIDS = {
     "T-PPO": [{"steps": 90, **_CRITIC, **_WINDOW, **one, **other} for one, other in product(_SHARED, _WHITENING)],
     "GRPO": [{"steps": 60, "advantage.estimator": "grpo", **one, **other} for one, other in product(_SHARED, _GROUPS)],
 }
+_AUTO = {"rollout.window": "auto", "critic.warmup_steps": "auto"}
+_DROP = {"advantage.cut": "drop"}
 VARIANTS: dict[str, tuple[str, Settings]] = {
-    "T-PPO, both auto": ("T-PPO", {"rollout.window": "auto", "critic.warmup_steps": "auto"}),
+    "T-PPO, both auto": ("T-PPO", _AUTO),
     "T-PPO, lag 1": ("T-PPO", {"rollout.lag": 1}),
     "PPO, no LM loss": ("PPO", {"actor.positive_lm_coef": 0}),
     "T-PPO, no LM loss": ("T-PPO", {"actor.positive_lm_coef": 0}),
@@ -122,14 +124,16 @@ def plot(target: float, results: dict[str, list[Curve]], file: Path) -> None:
 
 
 def judge_auto(study: Study, target: float, tuned: Settings) -> None:
-    compared = {"hand-set": tuned, "both auto": tuned | VARIANTS["T-PPO, both auto"][1]}
+    by_hand = {"hand-set": tuned, "hand-set, `cut: drop`": tuned | _DROP}
+    by_itself = {"both auto": tuned | _AUTO, "both auto, `cut: drop`": tuned | _AUTO | _DROP | {"steps": 130}}
+    compared = by_hand | by_itself
     results = dict(zip(compared, study.run(list(compared.values()), AUTO_SEEDS), strict=True))
     table(target, results, list(COSTS))
-    by_hand, by_itself = ([cost_of(target, curve, "seconds") for curve in found] for found in results.values())
-    print(
-        f"Over {len(AUTO_SEEDS)} seeds, auto takes {median(by_itself) / median(by_hand):.2f} times as long. "
-        f"{by_hand.count(math.inf)} hand-set runs and {by_itself.count(math.inf)} auto ones never reach the target."
-    )
+    seconds = {name: [cost_of(target, curve, "seconds") for curve in found] for name, found in results.items()}
+    best = min(median(seconds[name]) for name in by_hand)
+    for name, spent in seconds.items():
+        stalled = f"{spent.count(math.inf)} of {len(spent)} seeds never reach the target"
+        print(f"{name}: {median(spent) / best:.2f} times the time of the best hand-set run; {stalled}.")
 
 
 def _column(curve: Curve, name: str) -> list[float]:

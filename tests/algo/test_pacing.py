@@ -30,6 +30,21 @@ def test_the_window_is_about_the_mean_length_where_there_is_a_tail(lengths, edge
     assert window_for(config(advantage__edge_tokens=edge), lengths) == window
 
 
+def test_the_window_is_half_as_wide_where_paused_segments_are_dropped():
+    lengths = [25] * 9 + [80]
+    assert [window_for(config(advantage__cut=cut), lengths) for cut in ("critic", "drop")] == [32, 16]
+
+
+@pytest.mark.parametrize("imitation", [0, 1])
+def test_dropped_segments_need_no_warm_up_but_need_the_lm_loss(llama, caplog, imitation):
+    settings = {"rollout.window": 2, "critic.warmup_steps": None, "actor.positive_lm_coef": imitation}
+    lengths = [
+        loop_for(llama, {**settings, "advantage.cut": cut}).config.critic.warmup_steps for cut in ("critic", "drop")
+    ]
+    assert lengths[0] > lengths[1] == 0
+    assert caplog.text.count("learns nothing from a response before its last window") == 1 - imitation
+
+
 @pytest.mark.parametrize(
     ("step", "explained", "finished", "warm"),
     [

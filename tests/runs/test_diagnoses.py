@@ -84,3 +84,13 @@ def test_a_task_that_is_solved_is_no_fault():
         }
         history.add({"step": step, "episodes/finished": 16, "actor/updates": 1, **figures})
         assert diagnose(history) == []
+
+
+@pytest.mark.parametrize("dropped", [False, True])
+def test_a_blind_critic_is_blamed_for_paused_segments_only_if_they_are_trained_on(dropped):
+    history = History(lag=0, drops_paused=dropped)
+    figures = {"episodes/finished": 16, "episodes/paused": 16, "actor/updates": 1, "critic/explained_variance": 0}
+    for step in range(1, 30):
+        history.add({"step": step, "reward/mean": step % 2, **figures})
+    [found] = diagnose(history)
+    assert found.title.startswith("The critic explains nothing" if dropped else "Paused tokens")

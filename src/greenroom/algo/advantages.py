@@ -28,7 +28,7 @@ def extended_gae(segment: Segment, values: Sequence[float], config: AdvantageCon
     episode, count = segment.episode, len(segment)
     after, length = 0.0, len(episode.actions)
     if not episode.finished:
-        after = values[count] if config.cut == "critic" else values[count - 1]
+        after = values[count - 1] if config.cut == "repeat" else values[count]
         length += (window or 0) // 2  # a guess at what is still to come
     lam = config.lam if config.length_alpha is None else max(config.lam, 1 - 1 / (config.length_alpha * length))
     return gae(_net_rewards(episode)[segment.start :], values[:count], after, config.gamma, lam)
@@ -61,6 +61,7 @@ def trained_advantages(raw: Mapping[Segment, list[float]], config: AdvantageConf
     kept = {
         segment: each if segment.episode.finished else each[: max(len(each) - config.edge_tokens, 0)]
         for segment, each in raw.items()
+        if segment.episode.finished or config.cut != "drop"
     }
     flat = np.array([advantage for each in kept.values() for advantage in each], dtype=np.float64)
     if config.estimator == "gae":

@@ -115,8 +115,8 @@ class AdvantageConfig(Section):
     """GAE's lambda for the critic's targets. 1 gives the Monte Carlo return."""
     length_alpha: Positive | None = None
     """Raises lambda to `1 - 1 / (length_alpha * length)` for long responses."""
-    cut: Literal["repeat", "critic"] = "critic"
-    """The value after a paused segment: its last value again, or the critic's value of all tokens so far."""
+    cut: Literal["repeat", "critic", "drop"] = "critic"
+    """The value after a paused segment: its last one again, or the critic's. `drop` doesn't train on such segments."""
     edge_tokens: Count = 0
     """How many of a paused segment's last actions the actor's loss leaves out."""
     whiten: bool | Literal["scale"] = True

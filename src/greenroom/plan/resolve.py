@@ -91,7 +91,13 @@ def _inspect_critic(config: Config, weights: Path | None) -> CriticSource:
 def _settle_critic(config: Config, source: CriticSource | None, resuming: bool) -> CriticConfig:
     critic, rollout = config.critic, config.rollout
     needed = 0
-    if source and not (source.head_kept or resuming) and rollout.window is not None:
+    if rollout.window is not None and config.advantage.cut == "drop":
+        if not config.actor.positive_lm_coef:
+            log.warning(
+                "With advantage.cut=drop, the actor learns nothing from a response before its last window. "
+                "Set actor.positive_lm_coef, or advantage.cut=critic."
+            )
+    elif source and not (source.head_kept or resuming) and rollout.window is not None:
         needed = steps_of_a_full_response(rollout)
     if isinstance(critic.warmup_steps, int) and critic.warmup_steps < min(needed, config.steps):
         log.warning(

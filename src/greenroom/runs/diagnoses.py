@@ -31,8 +31,8 @@ class Diagnosis:
 class History:
     """A run's first and latest steps, which are all that a diagnosis needs."""
 
-    def __init__(self, lag: int) -> None:
-        self.lag = lag
+    def __init__(self, lag: int, drops_paused: bool = False) -> None:
+        self.lag, self.drops_paused = lag, drops_paused
         self._first: dict[str, list[float]] = {"reward/mean": [], "actor/entropy": []}
         self._latest: deque[Metrics] = deque(maxlen=_REMEMBERED_STEPS)
 
@@ -91,12 +91,13 @@ def _blind_critic(history: History) -> Diagnosis | None:
     evidence = f"Its median explained variance over {_CRITIC_STEPS} steps was {median(explained):.2f}"
     trained = [metrics for metrics in steps if metrics.get("actor/updates")]
     paused, finished = _total(trained, "episodes/paused"), _total(trained, "episodes/finished")
-    if paused > _MANY_PAUSED * (paused + finished):
+    if paused > _MANY_PAUSED * (paused + finished) and not history.drops_paused:
         return Diagnosis(
             "Paused tokens are being trained on a critic that explains nothing",
             f"{evidence}. {paused / (paused + finished):.0%} of the actor's segments were paused, and have only the "
             "critic to go by.",
-            "Raise `critic.warmup_steps` or `critic.epochs`, or widen `rollout.window` so that more responses finish.",
+            "Raise `critic.warmup_steps` or `critic.epochs`, or widen `rollout.window` so that more responses finish. "
+            "With `actor.positive_lm_coef`, `advantage.cut: drop` leaves them out.",
         )
     if _reward_has_risen(history):  # what is left to explain may be noise
         return None

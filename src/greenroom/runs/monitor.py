@@ -18,7 +18,7 @@ class Monitor:
 
     def __init__(self, path: Path, world: World, config: Config, step: int) -> None:
         self._path, self._world, self._config = path, world, config
-        self._history = History(config.rollout.lag)
+        self._history = History(config.rollout.lag, drops_paused=config.advantage.cut == "drop")
         self._warned: set[str] = set()
         self._trackers: Trackers | None = None
         world.on_main(lambda: self._open(step))
