@@ -23,6 +23,7 @@ Result = TypeVar("Result")
 PATIENCE = timedelta(hours=6)
 LAUNCHER_PID = "GREENROOM_LAUNCHER_PID"  # in the environment of the ranks that `--nproc` starts
 LEFT_ALONE = 75  # the exit status of such a rank that found another gone
+EXPLAINED = 76  # and of one whose error has been told
 RESUME = "The same command resumes from the last checkpoint."
 
 
@@ -35,7 +36,7 @@ class LostContact(RunError):
 
 
 class RankGone(LostContact):
-    """Only a launcher can tell which, and why."""
+    """Another rank's process has ended. Only a launcher can tell which, and why."""
 
 
 @dataclass(frozen=True)

@@ -17,12 +17,14 @@ from greenroom import world
 from greenroom.cli import main
 from greenroom.errors import RunError
 from greenroom.launch.local import _job_status
-from greenroom.world import LEFT_ALONE, LostContact, RankGone, first_to_say, watching_peers
+from greenroom.world import EXPLAINED, LEFT_ALONE, LostContact, RankGone, first_to_say, watching_peers
 
 
 def command(*arguments):
+    handler = signal.getsignal(signal.SIGTERM)
     with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err, pytest.raises(SystemExit) as end:
         main(arguments)
+    signal.signal(signal.SIGTERM, handler)  # a rank that fails ignores it, and this one lives on for other tests
     return SimpleNamespace(status=end.value.code, out=out.getvalue(), err=err.getvalue())
 
 
@@ -97,8 +99,9 @@ def test_the_ranks_of_a_killed_launcher_leave_the_folder_free(config):
         ([], 0),
         ([1, 2], 2),
         ([-15, 2], 2),
-        ([-15, 1], 1),
-        ([LEFT_ALONE, 1], 1),
+        ([-15, EXPLAINED], 1),
+        ([LEFT_ALONE, EXPLAINED], 1),
+        ([143, EXPLAINED], 1),
         ([143, -15], 143),
         ([1, 130, -15], 130),
         ([-2, -15], 130),
@@ -108,16 +111,24 @@ def test_the_jobs_status_is_that_of_the_cause(codes, status):
     assert _job_status(dict(enumerate(codes))) == status
 
 
-@pytest.mark.parametrize("survivor", [1, LEFT_ALONE, 143, -signal.SIGTERM])
+@pytest.mark.parametrize("survivor", [1, EXPLAINED, LEFT_ALONE, 143, -signal.SIGTERM])
 @pytest.mark.parametrize(("code", "words"), [(-signal.SIGKILL, "was ended by SIGKILL"), (7, "ended with status 7")])
 def test_a_death_is_told_alike_however_the_survivor_ends(survivor, code, words):
     with pytest.raises(RunError, match=f"Rank 1 {words}. The same command resumes"):
         _job_status({0: survivor, 1: code})
 
 
-def test_a_rank_that_leaves_without_a_word_fails_the_job():
-    with pytest.raises(RunError, match="A rank ended before the run did"):
-        _job_status({0: LEFT_ALONE})
+@pytest.mark.parametrize(
+    ("codes", "words"),
+    [
+        ([LEFT_ALONE], "A rank ended before the run did"),
+        ([LEFT_ALONE, 1], "Rank 1 ended with status 1"),
+        ([143, 1], "Rank 1 ended with status 1"),
+    ],
+)
+def test_a_rank_that_leaves_without_a_word_fails_the_job(codes, words):
+    with pytest.raises(RunError, match=words):
+        _job_status(dict(enumerate(codes)))
 
 
 def test_a_death_while_sampling_is_told_once(config, tmp_path):

@@ -16,8 +16,7 @@ from greenroom.cli.plan import plan
 from greenroom.cli.report import report
 from greenroom.cli.train import train
 from greenroom.errors import InputError, RunError
-from greenroom.runs.notices import notices_shown
-from greenroom.text import printable
+from greenroom.runs.notices import notices_shown, say_error
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 _TAKES_SETTINGS = {"ignore_unknown_options": True}  # so that `config_from` can explain a setting typed as an option
@@ -53,5 +52,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
         with notices_shown():
             app(args=arguments, prog_name="greenroom")
     except (InputError, RunError) as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        say_error(error)
         sys.exit(2 if isinstance(error, InputError) else 1)

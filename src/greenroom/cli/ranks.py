@@ -12,6 +12,7 @@ import typer
 
 from greenroom import world
 from greenroom.errors import InputError, RunError
+from greenroom.runs.notices import say_error
 
 Ranks = Annotated[int | None, typer.Option("--nproc", min=1, max=4096, metavar="N", help="The number of ranks.")]
 
@@ -29,8 +30,8 @@ def as_a_rank() -> Iterator[None]:
         if world.launched_ranks() > 1:  # launchers end all ranks once one exits, and that may be a silent one
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
         if world.first_to_say(str(error)):
-            raise
-        raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
+            say_error(error)
+        raise typer.Exit(2 if isinstance(error, InputError) else world.EXPLAINED if launcher else 1) from None
     except SystemExit:  # a stop that all have agreed on
         world.leave()
         raise

@@ -14,7 +14,7 @@ from torch.distributed import TCPStore
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
 from greenroom.errors import RunError
-from greenroom.world import LAUNCHER_PID, LEFT_ALONE, RESUME
+from greenroom.world import EXPLAINED, LAUNCHER_PID, LEFT_ALONE, RESUME
 
 _HOST = "127.0.0.1"
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -67,11 +67,14 @@ def _job_status(failures: Mapping[int, int]) -> int:
     for status in (2, 128 + signal.SIGINT):
         if status in statuses:
             return status
-    for rank, code in failures.items():
+    # Status 1 comes last, as it may also be a survivor's traceback.
+    for rank, code in sorted(failures.items(), key=lambda failure: failure[1] == 1):
         if code < 0 and code != -signal.SIGTERM:
             raise RunError(f"Rank {rank} was ended by {signal.Signals(-code).name}. {RESUME}")
-        if code > 0 and code not in (1, LEFT_ALONE, 128 + signal.SIGTERM):
+        if code > 0 and code not in (EXPLAINED, LEFT_ALONE, 128 + signal.SIGTERM):
             raise RunError(f"Rank {rank} ended with status {code}. {RESUME}")
-    if LEFT_ALONE in statuses and 1 not in statuses:
+    if EXPLAINED in statuses:
+        return 1
+    if LEFT_ALONE in statuses:
         raise RunError(f"A rank ended before the run did. {RESUME}")
     return min(statuses, default=0)

@@ -7,7 +7,7 @@ from pathlib import Path
 from greenroom.config import Config
 from greenroom.errors import InputError, RunError
 from greenroom.trainer import train
-from greenroom.world import PATIENCE
+from greenroom.world import PATIENCE, RESUME
 
 
 def run_on_ray(config: Config, ranks: int) -> None:
@@ -48,4 +48,4 @@ def _as_ours(error: Exception) -> InputError | RunError:
         for cause in causes:
             if isinstance(cause, kind):
                 return kind(*cause.args)
-    return RunError(f"The Ray job failed. The same command resumes from the last checkpoint. {error}")
+    return RunError(f"The Ray job failed. {RESUME} {error}")

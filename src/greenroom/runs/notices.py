@@ -37,3 +37,7 @@ def say(line: str) -> None:
     # `sys.stderr` is looked up each time: the live display replaces it, to print above the bar.
     with suppress(OSError):  # a closed pipe is no reason to lose a run
         print(printable(line), file=sys.stderr, flush=True)
+
+
+def say_error(error: Exception) -> None:
+    say(f"error: {error}")
