@@ -133,7 +133,7 @@ class Trainer:
     def _run(self) -> Metrics:
         if self._open:
             # The signals stay caught from one step to the next, so that none can fall between them.
-            with self._signals.caught(), progress_shown(self.steps_done, self.config) as show:
+            with self._signals.caught(), progress_shown(self.steps_done, lambda: self.config) as show:
                 while self._open:
                     self._step(show)
                     if self._world.any(self._deadline.near):

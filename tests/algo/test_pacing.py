@@ -6,7 +6,7 @@ import pytest
 from loops import PROMPTS, loop_for, run, same, settings_for, weights
 from safetensors.torch import load_file
 
-from greenroom import Trainer
+from greenroom import Trainer, train
 from greenroom.algo.pacing import critic_is_warm, window_for
 from greenroom.config import load_config
 
@@ -30,9 +30,17 @@ def test_the_window_is_about_the_mean_length_where_there_is_a_tail(lengths, edge
     assert window_for(config(advantage__edge_tokens=edge), lengths) == window
 
 
-def test_the_window_is_half_as_wide_where_paused_segments_are_dropped():
-    lengths = [25] * 9 + [80]
-    assert [window_for(config(advantage__cut=cut), lengths) for cut in ("critic", "drop")] == [32, 16]
+@pytest.mark.parametrize(
+    ("lengths", "windows"), [([25] * 9 + [80], [32, 16]), ([35, 40, 45], [60, 60]), ([60] * 8 + [30] * 2, [60, 60])]
+)
+def test_dropping_paused_segments_halves_the_window_but_finds_no_more_tails(lengths, windows):
+    assert [window_for(config(advantage__cut=cut), lengths) for cut in ("critic", "drop")] == windows
+
+
+@pytest.mark.parametrize("whiten", [True, "scale", False])
+def test_dropped_segments_want_no_centring(llama, caplog, whiten):
+    loop_for(llama, {"rollout.window": 2, "advantage.cut": "drop", "advantage.whiten": whiten})
+    assert ("whitening cancels the reward" in caplog.text) == (whiten is True)
 
 
 @pytest.mark.parametrize("imitation", [0, 1])
@@ -72,9 +80,20 @@ def test_an_auto_warm_up_gives_the_run_that_its_length_would_have_given(llama):
     assert same(weights(auto.actor), weights(fixed.actor))
 
 
+def test_only_the_steps_of_an_auto_warm_up_are_shown_as_such(llama, tmp_path, capsys):
+    pauses = {"rollout.window": 1, "rollout.max_new_tokens": 4, "rollout.stop": [], "advantage.cut": "drop"}
+    settings = {**AUTO, **pauses, "steps": 14, "critic.lr": 1e-2, "output_dir": str(tmp_path)}
+    train(settings_for(llama, settings), reward=by_prompt, data=PROMPTS)
+    length = load_config(tmp_path / "config.yaml").critic.warmup_steps
+    steps = list(map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines()))
+    assert 0 in [step["actor/updates"] for step in steps[length:]]  # an idle actor is no sign of a warm-up
+    shown = [line.endswith("warm-up") for line in capsys.readouterr().err.splitlines() if line.startswith("step ")]
+    assert shown == [True] * length + [False] * (14 - length)
+
+
 @pytest.mark.parametrize("lag", [0, 1])
 def test_both_settings_resume_exactly(llama, tmp_path, lag):
-    def train(name, sittings):
+    def train_in(name, sittings):
         settings = {**AUTO, "steps": 7, "actor.schedule": "linear", "critic.lr": 1e-2, "rollout.lag": lag}
         config = settings_for(llama, {**settings, "output_dir": str(tmp_path / name)})
         for steps in sittings:
@@ -85,5 +104,5 @@ def test_both_settings_resume_exactly(llama, tmp_path, lag):
         lines = (tmp_path / name / "episodes.jsonl").read_text().splitlines()
         return list(map(json.loads, lines)), load_file(tmp_path / name / "actor" / "model.safetensors")
 
-    (episodes, actor), (resumed_episodes, resumed_actor) = train("whole", [7]), train("pieces", [1] * 7)
+    (episodes, actor), (resumed_episodes, resumed_actor) = train_in("whole", [7]), train_in("pieces", [1] * 7)
     assert episodes == resumed_episodes and same(actor, resumed_actor)

@@ -84,6 +84,7 @@ def test_an_override_wins_under_either_name_and_the_critic_still_follows(written
     ("overrides", "message"),
     [
         (["rollout.window=8", "advantage.edge_tokens=8"], "must be less than rollout.window"),
+        (["advantage.cut=drop", "advantage.edge_tokens=1"], "set advantage.edge_tokens to 0"),
         (["rollout.window=8", "advantage.estimator=grpo"], "set rollout.window=null"),
         (["rollout.samples=1", "advantage.estimator=rloo"], "set rollout.samples to 2"),
     ],

@@ -61,9 +61,9 @@ def test_fsdp_finds_nothing_to_warn_of(ranks, llama, tmp_path):
     assert ranks(2).do(warnings_of_a_run, llama, tmp_path) == [[], []]
 
 
-@pytest.mark.parametrize("size", [2, 3])
-def test_with_a_window_also_when_some_ranks_or_all_have_nothing_finished(compare, llama, size):
-    run = compare(size, llama, "seed=3", "actor.minibatches=2")
+@pytest.mark.parametrize(("size", "cut"), [(2, "critic"), (3, "critic"), (2, "drop")])
+def test_with_a_window_also_when_some_ranks_or_all_have_nothing_finished(compare, llama, size, cut):
+    run = compare(size, llama, "seed=3", "actor.minibatches=2", f"advantage.cut={cut}")
     finished = [step["episodes/finished"] for step in lines(run / "metrics.jsonl")]
     assert 0 in finished and 1 in finished and max(finished) > 1
 

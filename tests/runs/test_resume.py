@@ -37,6 +37,7 @@ def test_a_run_resumed_after_any_step_is_bit_identical(llama, unbroken, tmp_path
     "overrides",
     [
         ["actor.kl_mode=loss", "advantage.cut=critic", "critic.warmup_steps=null", "actor.positive_lm_coef=0.1"],
+        ["advantage.cut=drop", "critic.warmup_steps=0", "actor.positive_lm_coef=0.1"],
         ["advantage.estimator=grpo", "rollout.window=null"],
         ["critic.head=reset", "dtype=bf16"],
         ["dtype=fp16", "offload=true"],

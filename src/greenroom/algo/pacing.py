@@ -22,11 +22,15 @@ def window_for(config: Config, lengths: Sequence[int]) -> int | None:
         return config.rollout.window
     if not lengths:  # one whole step shows the tail, and gives the critic a first lesson that doesn't favour the short
         return config.rollout.max_new_tokens
+    usual = max(fmean(lengths), 2 * config.advantage.edge_tokens)
+    if max(lengths) <= 2 * _rounded_up(usual):  # with no long tail, reading prefixes again costs more than pauses save
+        return config.rollout.max_new_tokens
     # A pause is cheaper where the actor neither reads the paused segment nor goes by the critic's word on it.
-    wanted = max(fmean(lengths) / (2 if config.advantage.cut == "drop" else 1), 2 * config.advantage.edge_tokens)
-    window = math.ceil(wanted / _WINDOW_GRAIN) * _WINDOW_GRAIN
-    # With no long tail, a pause saves less than reading the prefixes again costs.
-    return window if max(lengths) > 2 * window else config.rollout.max_new_tokens
+    return _rounded_up(usual / 2 if config.advantage.cut == "drop" else usual)
+
+
+def _rounded_up(tokens: float) -> int:
+    return math.ceil(tokens / _WINDOW_GRAIN) * _WINDOW_GRAIN
 
 
 def steps_of_a_full_response(rollout: RolloutConfig) -> int:

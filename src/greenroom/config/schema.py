@@ -70,6 +70,8 @@ class Config(Section):
     @model_validator(mode="after")
     def _blocks_agree(self) -> Self:
         window, estimator = self.rollout.window, self.advantage.estimator
+        if self.advantage.cut == "drop" and self.advantage.edge_tokens:
+            raise ValueError("advantage.cut=drop leaves out all of a paused segment: set advantage.edge_tokens to 0")
         if isinstance(window, int) and self.advantage.edge_tokens >= window:
             raise ValueError(
                 f"advantage.edge_tokens ({self.advantage.edge_tokens}) must be less than rollout.window ({window}), "

@@ -94,8 +94,8 @@ class CriticConfig(RoleConfig):
     minibatches: PositiveCount | None = None
     """Optimizer updates per epoch. `null` follows `actor.minibatches`."""
     warmup_steps: Count | Auto | None = None
-    """Steps in which only the critic trains. `null` is one full response's windows for a fresh head, else 0.
-    `auto` goes on until the critic explains some variance."""
+    """Steps in which only the critic trains. `null` is one full response's windows where a fresh head has to value
+    paused segments, else 0. `auto` goes on until the critic explains some variance."""
     lr: NonNegative = 1e-5
     """The peak learning rate."""
     clip_low: NonNegative = 0.5
@@ -116,7 +116,8 @@ class AdvantageConfig(Section):
     length_alpha: Positive | None = None
     """Raises lambda to `1 - 1 / (length_alpha * length)` for long responses."""
     cut: Literal["repeat", "critic", "drop"] = "critic"
-    """The value after a paused segment: its last one again, or the critic's. `drop` doesn't train on such segments."""
+    """The value after a paused segment: its last one again, or the critic's. `drop` leaves such segments out of the
+    actor's clipped loss."""
     edge_tokens: Count = 0
     """How many of a paused segment's last actions the actor's loss leaves out."""
     whiten: bool | Literal["scale"] = True

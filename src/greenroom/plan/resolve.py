@@ -47,6 +47,7 @@ def make_plan(
 
     inputs = open_inputs(config, source if training else None, reward, tokenizer, context)
 
+    _check_dropping(config)
     settled = _settle_critic(config, critic, resuming=weights is not None)
     config = config.model_copy(update={"device": str(device), "dtype": dtype, "critic": settled})
     footprint = Footprint(
@@ -88,17 +89,26 @@ def _inspect_critic(config: Config, weights: Path | None) -> CriticSource:
     return inspect_critic(config.critic.model or config.model, config.model, config.critic.head)
 
 
+def _check_dropping(config: Config) -> None:
+    if config.rollout.window is None or config.advantage.cut != "drop":
+        return
+    if not config.actor.positive_lm_coef:
+        log.warning(
+            "With advantage.cut=drop, the actor learns nothing from a response before its last window. "
+            "Set actor.positive_lm_coef, or advantage.cut=critic."
+        )
+    if config.advantage.whiten is True:
+        log.warning(
+            "With advantage.cut=drop, whitening cancels the reward in a step where few episodes finish. "
+            "Set advantage.whiten=false."
+        )
+
+
 def _settle_critic(config: Config, source: CriticSource | None, resuming: bool) -> CriticConfig:
     critic, rollout = config.critic, config.rollout
-    needed = 0
-    if rollout.window is not None and config.advantage.cut == "drop":
-        if not config.actor.positive_lm_coef:
-            log.warning(
-                "With advantage.cut=drop, the actor learns nothing from a response before its last window. "
-                "Set actor.positive_lm_coef, or advantage.cut=critic."
-            )
-    elif source and not (source.head_kept or resuming) and rollout.window is not None:
-        needed = steps_of_a_full_response(rollout)
+    blank = source is not None and not (source.head_kept or resuming)
+    values_pauses = rollout.window is not None and config.advantage.cut != "drop"
+    needed = steps_of_a_full_response(rollout) if blank and values_pauses else 0
     if isinstance(critic.warmup_steps, int) and critic.warmup_steps < min(needed, config.steps):
         log.warning(
             "critic.warmup_steps=%d is less than the %d steps that a full-length response takes. Until then a fresh "

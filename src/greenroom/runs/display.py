@@ -25,9 +25,9 @@ _SAMPLES, _SAMPLE_CHARACTERS, _SEARCHED_EPISODES = 3, 300, 1000
 
 
 @contextmanager
-def progress_shown(done: int, config: Config) -> Iterator[Callable[[Metrics], None]]:
+def progress_shown(done: int, settings: Callable[[], Config]) -> Iterator[Callable[[Metrics], None]]:
     """Yield a function to call with each step's metrics. Off a terminal, it prints a plain line."""
-    steps, pace, console = config.steps, _Pace(config), Console(stderr=True)
+    steps, pace, console = settings().steps, _Pace(settings), Console(stderr=True)
     if not speaks():
         yield lambda metrics: None
         return
@@ -85,17 +85,16 @@ def flat(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class _Pace:
-    def __init__(self, config: Config) -> None:
-        self._steps, self._warmup_steps = config.steps, longest_warm_up(config)
+    def __init__(self, settings: Callable[[], Config]) -> None:
+        self._settings = settings  # an `auto` warm-up changes them as it ends
         self._ends = deque([time.monotonic()], maxlen=_RECENT_STEPS + 1)
 
     def describe(self, metrics: Metrics) -> str:
         self._ends.append(time.monotonic())
         seconds_a_step = (self._ends[-1] - self._ends[0]) / (len(self._ends) - 1)
-        left = timedelta(seconds=round(seconds_a_step * (self._steps - metrics["step"])))
+        left = timedelta(seconds=round(seconds_a_step * (self._settings().steps - metrics["step"])))
         line = f"{metrics['tokens/sampled'] / metrics['time/step']:,.0f} tokens/s  {left} left"
-        warming_up = metrics["step"] <= self._warmup_steps and not metrics["actor/updates"]  # `auto` may end it early
-        return f"{line}  warm-up" if warming_up else line
+        return f"{line}  warm-up" if metrics["step"] <= longest_warm_up(self._settings()) else line
 
 
 class _Trend:
