@@ -36,7 +36,6 @@ GRIDS = {
 _AUTO = {"rollout.window": "auto", "critic.warmup_steps": "auto"}
 _DROP = {"advantage.cut": "drop"}
 VARIANTS: dict[str, tuple[str, Settings]] = {
-    "T-PPO, both auto": ("T-PPO", _AUTO),
     "T-PPO, lag 1": ("T-PPO", {"rollout.lag": 1}),
     "PPO, no LM loss": ("PPO", {"actor.positive_lm_coef": 0}),
     "T-PPO, no LM loss": ("T-PPO", {"actor.positive_lm_coef": 0}),

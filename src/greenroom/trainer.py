@@ -59,7 +59,7 @@ class Trainer:
 
     @property
     def config(self) -> Config:
-        """The settings in force, with every `auto` resolved."""
+        """The settings in force, with each `auto` resolved that has one value by now."""
         return self._plan.config
 
     @property

@@ -1,6 +1,7 @@
 """`rollout.window: auto` and `critic.warmup_steps: auto`."""
 
 import json
+import math
 
 import pytest
 from loops import PROMPTS, loop_for, run, same, settings_for, weights
@@ -80,7 +81,8 @@ def test_an_auto_warm_up_gives_the_run_that_its_length_would_have_given(llama):
     assert same(weights(auto.actor), weights(fixed.actor))
 
 
-def test_only_the_steps_of_an_auto_warm_up_are_shown_as_such(llama, tmp_path, capsys):
+def test_only_the_steps_of_an_auto_warm_up_are_shown_as_such(llama, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("greenroom.algo.pacing._EXPLAINED_ENOUGH", -math.inf)  # it ends as soon as it may
     pauses = {"rollout.window": 1, "rollout.max_new_tokens": 4, "rollout.stop": [], "advantage.cut": "drop"}
     settings = {**AUTO, **pauses, "steps": 14, "critic.lr": 1e-2, "output_dir": str(tmp_path)}
     train(settings_for(llama, settings), reward=by_prompt, data=PROMPTS)

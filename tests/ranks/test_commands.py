@@ -63,6 +63,23 @@ def test_a_launcher_that_ends_the_ranks_cannot_silence_their_error(ranks, config
     assert "".join(end.err for end in ends).count("missing.jsonl") == 1
 
 
+def failing_under_a_launcher(*arguments):
+    def fail(*_, **__):
+        raise RunError("It can't go on.")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(world.LAUNCHER_PID, "1")
+        patch.setattr("greenroom.cli.ranks._die_with", lambda launcher: None)
+        patch.setattr("greenroom.loop.Loop.step", fail)
+        return command(*arguments)
+
+
+def test_ranks_that_fail_tell_the_user_once_and_the_launcher_that_they_have(ranks, config):
+    ends = ranks(2).do(failing_under_a_launcher, "train", config)
+    assert [end.status for end in ends] == [EXPLAINED] * 2
+    assert "".join(end.err for end in ends).count("error: It can't go on.") == 1
+
+
 def test_ranks_start_no_ranks(ranks, config):
     for end in ranks(2).do(command, "train", config, "--nproc", "2"):
         assert end.status == 2 and "Leave out --nproc" in end.err
@@ -102,6 +119,7 @@ def test_the_ranks_of_a_killed_launcher_leave_the_folder_free(config):
         ([-15, EXPLAINED], 1),
         ([LEFT_ALONE, EXPLAINED], 1),
         ([143, EXPLAINED], 1),
+        ([EXPLAINED, 1], 1),
         ([143, -15], 143),
         ([1, 130, -15], 130),
         ([-2, -15], 130),

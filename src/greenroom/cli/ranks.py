@@ -31,7 +31,8 @@ def as_a_rank() -> Iterator[None]:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
         if world.first_to_say(str(error)):
             say_error(error)
-        raise typer.Exit(2 if isinstance(error, InputError) else world.EXPLAINED if launcher else 1) from None
+        failed = world.EXPLAINED if launcher else 1
+        raise typer.Exit(2 if isinstance(error, InputError) else failed) from None
     except SystemExit:  # a stop that all have agreed on
         world.leave()
         raise

@@ -18,7 +18,7 @@ from greenroom.rewards.setup import Rewards
 
 @dataclass(frozen=True)
 class Plan:
-    config: Config  # with every `auto` and "follows" settled
+    config: Config  # with all settled that can be before the first step
     weights: Path | None  # the checkpoint to resume from
     tokenizer: PreTrainedTokenizerBase
     context: int | None

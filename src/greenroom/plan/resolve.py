@@ -1,4 +1,4 @@
-"""From a config to a plan: open the data and the rewards, inspect the models, and settle every `auto`."""
+"""From a config to a plan: open the data and the rewards, inspect the models, and settle what they decide."""
 
 import logging
 from pathlib import Path

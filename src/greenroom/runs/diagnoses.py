@@ -97,7 +97,7 @@ def _blind_critic(history: History) -> Diagnosis | None:
             f"{evidence}. {paused / (paused + finished):.0%} of the actor's segments were paused, and have only the "
             "critic to go by.",
             "Raise `critic.warmup_steps` or `critic.epochs`, or widen `rollout.window` so that more responses finish. "
-            "With `actor.positive_lm_coef`, `advantage.cut: drop` leaves them out.",
+            "With `actor.positive_lm_coef`, `advantage.cut: drop` leaves them out; set `advantage.whiten: false` too.",
         )
     if _reward_has_risen(history):  # what is left to explain may be noise
         return None
