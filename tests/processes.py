@@ -4,11 +4,11 @@ import psutil
 
 
 def all_end(processes):
-    """Whether they are gone, given time. A zombie is only waiting for its parent."""
+    """Whether they are gone, given time. A zombie holds nothing, once its other threads have ended too."""
 
     def running(process):
         try:
-            return process.status() != psutil.STATUS_ZOMBIE
+            return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
         except psutil.NoSuchProcess:
             return False
 
