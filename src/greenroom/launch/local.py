@@ -67,15 +67,16 @@ def _job_status(failures: Mapping[int, int]) -> int:
     for status in (2, 128 + signal.SIGINT):
         if status in statuses:
             return status
-    # Status 1 may also be a survivor's traceback, so it counts only where nothing else explains the end.
-    quiet = {EXPLAINED, LEFT_ALONE, 128 + signal.SIGTERM} | ({1} if EXPLAINED in statuses else set())
-    for rank, code in sorted(failures.items(), key=lambda failure: failure[1] == 1):
+    for rank, code in failures.items():
         if code < 0 and code != -signal.SIGTERM:
             raise RunError(f"Rank {rank} was ended by {signal.Signals(-code).name}. {RESUME}")
-        if code > 0 and code not in quiet:
+        if code > 0 and code not in (1, EXPLAINED, LEFT_ALONE, 128 + signal.SIGTERM):
             raise RunError(f"Rank {rank} ended with status {code}. {RESUME}")
     if EXPLAINED in statuses:
         return 1
+    for rank, code in failures.items():
+        if code == 1:  # only now, as it may also be a survivor's traceback
+            raise RunError(f"Rank {rank} ended with status 1. {RESUME}")
     if LEFT_ALONE in statuses:
         raise RunError(f"A rank ended before the run did. {RESUME}")
     return min(statuses, default=0)
