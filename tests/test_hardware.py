@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 from loops import COMPILED, plan_for
+from tiny import save_tiny
 
 from greenroom.build import heap
 from greenroom.config.training import ComputeConfig
@@ -21,7 +22,7 @@ INTEL, AMD, WIDE_AMD = {"avx512_f": True}, {"sse4a": True}, {"sse4a": True, "avx
     [
         (INTEL, True, "auto", "fp32", 10**8, ("compiled", "torch", "compiled")),
         (AMD, True, "auto", "fp32", 10**8, ("compiled", "compiled", "compiled")),
-        (WIDE_AMD, True, "auto", "fp32", 10**8, ("compiled", "onednn", "compiled")),
+        (WIDE_AMD, True, "auto", "fp32", 10**8, ("compiled", "compiled", "compiled")),
         (WIDE_AMD, False, "auto", "fp32", 10**8, ("onednn", "onednn", "onednn")),
         (AMD, False, "compiled", "fp32", 10**8, ("torch", "torch", "onednn")),
         (AMD, True, "auto", "bf16", 10**8, ("torch", "torch", "onednn")),
@@ -42,8 +43,36 @@ def test_the_choice_of_kernels(monkeypatch, features, gcc, setting, dtype, param
     assert (kernels, compute.products.kernel, compute.decode_kernel) == chosen
 
 
-def test_compiled_kernels_that_were_asked_for_are_not_dropped_in_silence(llama, caplog):
-    assert not plan_for(llama, {**COMPILED, "dtype": "bf16"}).compute.compiled
+BF16 = {**WIDE_AMD, "avx512_bf16": True}
+
+
+@pytest.mark.parametrize(
+    ("features", "actor", "critic", "settings", "rounds"),
+    [
+        (BF16, "llama", "llama", {}, True),
+        (BF16, "qwen3", "llama", {"dtype": "auto"}, True),
+        (AMD, "llama", "llama", COMPILED, True),
+        (AMD, "llama", "llama", {}, False),
+        ({**INTEL, "avx512_bf16": True, "amx_bf16": True}, "llama", "llama", {}, False),
+        (BF16, "gpt2", "llama", {}, False),
+        (BF16, "llama", "gpt2", {}, False),
+        (BF16, "llama", "llama", {"compute.forward": "stock"}, False),
+        (BF16, "llama", "llama", {"compute.decode_kernels": "onednn"}, False),
+    ],
+)
+def test_where_bf16_is_left_to_the_compiled_products(monkeypatch, tmp_path, features, actor, critic, settings, rounds):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
+    monkeypatch.setattr(hardware, "has_compiler", lambda: True)
+    monkeypatch.setattr(hardware, "_WORTH_COMPILING", 0)
+    settings = {"dtype": "bf16", "critic.model": save_tiny(tmp_path / "critic", critic), **settings}
+    compute = plan_for(save_tiny(tmp_path / "actor", actor), settings).compute
+    assert (compute.products.rounds, compute.compiled, compute.decode_kernel == "compiled") == (rounds,) * 3
+    assert (compute.dtype, compute.operand_dtype) == (torch.float32 if rounds else torch.bfloat16, torch.bfloat16)
+
+
+@pytest.mark.parametrize(("family", "dtype"), [("llama", "fp16"), ("gpt2", "bf16")])
+def test_compiled_kernels_that_were_asked_for_are_not_dropped_in_silence(family, dtype, tmp_path, caplog):
+    assert not plan_for(save_tiny(tmp_path, family), {**COMPILED, "dtype": dtype}).compute.compiled
     assert "compiled kernels are not used" in caplog.text
 
 

@@ -39,38 +39,63 @@ def laid_out_anyhow(draw, rows, columns):
     )
 
 
-def test_a_product_is_right_at_any_shape_and_writes_nowhere_else(built, threads):
+def operand(tensor, rounds):
+    return tensor.bfloat16().double() if rounds else tensor.double()
+
+
+@pytest.mark.parametrize("rounds", [False, True])
+def test_a_product_is_right_at_any_shape_and_writes_nowhere_else(built, threads, rounds):
     draw = random.Random(0)
     torch.manual_seed(0)
     for _ in range(60):
         threads(draw.randint(1, 6))
-        rows, depth, width = (draw.randint(1, draw.choice([8, 40, 700])) for _ in range(3))
+        rows, depth, width = (draw.randint(1, draw.choice([8, 40, 700, 1300])) for _ in range(3))
         left, right = laid_out_anyhow(draw, rows, depth), laid_out_anyhow(draw, depth, width)
         framed = torch.randn(rows + 2, width + 2)
         expected = framed.double()
-        expected[1:-1, 1:-1] += (product := left.double() @ right.double())
-        multiply(built, framed[1:-1, 1:-1], left, right)
+        expected[1:-1, 1:-1] += (product := operand(left, rounds) @ operand(right, rounds))
+        multiply(built, framed[1:-1, 1:-1], left, right, rounds)
         torch.testing.assert_close(framed.double(), expected, atol=2e-4, rtol=0)
-        torch.testing.assert_close(multiply(built, None, left, right).double(), product, atol=2e-4, rtol=0)
+        torch.testing.assert_close(multiply(built, None, left, right, rounds).double(), product, atol=2e-4, rtol=0)
 
 
-def test_the_decode_kernel_equals_linear_at_any_shape(built):
+@pytest.mark.parametrize("rounds", [False, True])
+def test_the_decode_kernel_equals_linear_at_any_shape(built, rounds):
     draw = random.Random(0)
     torch.manual_seed(0)
-    for rows in [*range(20), 100]:
+    for rows in [*range(27), 100]:
         depth, width = draw.randint(1, 70), draw.randint(1, 130)
         weight, bias = laid_out_anyhow(draw, width, depth), draw.choice([None, torch.randn(width)])
         inputs = torch.randn(rows, 1, 2 * depth)[..., ::2]
-        found = PackedLinear(built, weight, bias)(inputs)
-        torch.testing.assert_close(found, linear(inputs, weight, bias), atol=2e-5, rtol=0)
+        expected = linear(operand(inputs, rounds), operand(weight, rounds)) + (0 if bias is None else bias)
+        found = PackedLinear(built, weight, bias, rounds)(inputs)
+        torch.testing.assert_close(found.double(), expected, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("by_rows", [False, True])
+def test_operands_are_rounded_just_as_torch_rounds_them(built, by_rows):
+    ties = (torch.arange(0x3F80, 0x3FC0, dtype=torch.int32) << 16) + 0x8000
+    odd = torch.tensor([0x7F7FFFFF, 0x7F800000, 0x7F800001, 0x7FFFFFFF, -1], dtype=torch.int32)  # to inf, and NaNs
+    numbers = torch.cat([ties, ties + 1, ties - 1, odd]).view(torch.float32)
+    for place in (0, 1):
+        left = torch.zeros(len(numbers), 2) if by_rows else torch.zeros(2, len(numbers)).T
+        left[:, place], ones = numbers, torch.ones(2, 1)
+        for found in (multiply(built, None, left, ones, True), multiply(built, None, ones.T, left.T, True)):
+            torch.testing.assert_close(found.flatten(), numbers.bfloat16().float(), atol=0, rtol=0, equal_nan=True)
+
+
+def test_a_packed_layer_deeper_than_is_rounded_at_a_time(built):
+    torch.manual_seed(0)
+    weight, inputs = torch.randint(-8, 8, (2, 45, 1501)).float()  # so that the sums are exact
+    assert torch.equal(PackedLinear(built, weight, None, rounds=True)(inputs), inputs @ weight.T)
 
 
 @pytest.mark.parametrize("inputs", [torch.zeros(2, 5), torch.zeros(2, 4).half(), torch.zeros(2, 4, device="meta")])
 def test_the_products_refuse_what_they_would_misread(inputs):
     with pytest.raises(ValueError, match="fp32 rows of 4"):
-        PackedLinear(library.library(), torch.zeros(3, 4), None)(inputs)
+        PackedLinear(library.library(), torch.zeros(3, 4), None, rounds=False)(inputs)
     with pytest.raises(ValueError, match=r"can't multiply|expected an fp32 matrix"):
-        multiply(library.library(), torch.zeros(2, 3), inputs, torch.zeros(4, 3))
+        multiply(library.library(), torch.zeros(2, 3), inputs, torch.zeros(4, 3), rounds=False)
 
 
 def with_gradients(function, pull, *inputs):

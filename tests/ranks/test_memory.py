@@ -21,8 +21,8 @@ def size():
 def fit(size, llama, monkeypatch):
     def fit(ranks, gib=80, **settings):
         monkeypatch.setattr(hardware, "total_memory", lambda device: gib * GIB)
-        config = load_config(settings_for(llama, settings))
-        footprint = Footprint(config, size, size, torch.device("cuda"), 2, 100, 200, 0, ranks)
+        config = load_config(settings_for(llama, {"dtype": "bf16", **settings}))
+        footprint = Footprint(config, size, size, torch.device("cuda"), False, 100, 200, 0, ranks)
         return _fit_to_machine(config, footprint, sharers=ranks)
 
     return fit

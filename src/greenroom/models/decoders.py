@@ -96,7 +96,7 @@ class LlamaDecoder(TunedDecoder):
     @torch.inference_mode()
     def __init__(self, built: ctypes.CDLL, policy: PolicyNetwork, slots: int, capacity: int) -> None:
         super().__init__(policy, slots, capacity)
-        self._compiled_step = LlamaStep(built, policy.backbone, self.cache)
+        self._compiled_step = LlamaStep(built, policy.backbone, self.cache, policy.compute.products.rounds)
 
     def _step(self, tokens: Tensor, positions: Tensor) -> Tensor:
         return self._compiled_step(tokens, positions)

@@ -53,7 +53,7 @@ def _rms_norm(weight: Any, epsilon: Any, stock: Linear, inputs: Tensor) -> Tenso
 
 @torch.no_grad()
 def _projections(weights: Sequence[Tensor], biases: Sequence[Tensor | None], compute: Compute) -> list[Linear]:
-    freeze = partial(frozen_linear, dtype=compute.dtype, kernel=compute.decode_kernel)
+    freeze = partial(frozen_linear, dtype=compute.dtype, kernel=compute.decode_kernel, rounds=compute.products.rounds)
     if len(weights) == 1 or len({each.shape[1] for each in weights}) > 1:
         return list(map(freeze, weights, biases))
     fused = _Fused(freeze(*side_by_side(weights, biases)), [len(weight) for weight in weights])

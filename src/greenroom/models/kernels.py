@@ -47,6 +47,7 @@ class Products:
     """For callers that do their own backward pass. In half precision, torch's own products are oneDNN's already."""
 
     kernel: str  # "torch", "onednn" or "compiled"
+    rounds: bool = False  # the compiled kernel's operands, to bf16
 
     def linear(self, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not self.is_special(rows, weight):
@@ -60,14 +61,14 @@ class Products:
         """`total` plus the product, in place."""
         special = self.is_special(left, right)
         if special and self.kernel == "compiled" and (built := library()):
-            return multiply(built, total, left, right)
+            return multiply(built, total, left, right, self.rounds)
         if not special and total is not None and total.dtype == right.dtype:
             return total.addmm_(left, right)
         product = _onednn(left, right.T) if special and self.kernel == "onednn" else left @ right
         return product if total is None else total.add_(product)
 
     def is_special(self, left: Tensor, right: Tensor) -> bool:
-        large = right.numel() >= _SMALLEST_WEIGHT and left.numel() > 0
+        large = right.numel() >= (1 if self.rounds else _SMALLEST_WEIGHT) and left.numel() > 0
         return self.kernel != "torch" and large and left.dtype == right.dtype == torch.float32
 
 
@@ -95,11 +96,11 @@ def gradient_of(parameter: Tensor) -> Tensor:
     return parameter.grad
 
 
-def frozen_linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, kernel: str) -> Linear:
+def frozen_linear(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, kernel: str, rounds: bool = False) -> Linear:
     """A layer for many small calls with no gradient: its weight is cast and laid out for the kernel just once."""
     weight, bias = weight.detach().to(dtype), None if bias is None else bias.detach().to(dtype)
     if kernel == "compiled" and dtype == torch.float32 and (built := library()):
-        return PackedLinear(built, weight, bias)
+        return PackedLinear(built, weight, bias, rounds)
     if kernel != "torch" and weight.numel() >= _SMALLEST_WEIGHT and has_onednn() and _onednn_packs(dtype):
         packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _DECODE_ROWS)
         return lambda inputs: _onednn(inputs.to(dtype), packed, bias)

@@ -43,7 +43,7 @@ def head_rows(vocabulary: int, device: torch.device) -> int:
 @dataclass(frozen=True)
 class Compute:
     device: torch.device
-    dtype: torch.dtype
+    dtype: torch.dtype  # fp32 if the products round for themselves
     products: kernels.Products
     row_tokens: int
     decode_kernel: str = "torch"
@@ -54,6 +54,13 @@ class Compute:
     @property
     def is_cpu_fp32(self) -> bool:
         return self.device.type == "cpu" and self.dtype == torch.float32
+
+    @property
+    def operand_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.products.rounds else self.dtype
+
+    def exact(self) -> "Compute":
+        return replace(self, dtype=torch.float32, products=replace(self.products, rounds=False))
 
     def built(self) -> ctypes.CDLL | None:
         """The compiled kernels, if passes over rows are to use them."""
@@ -87,7 +94,10 @@ class Network:
         self.use_tuned_path(False)
         if compute.products.kernel != "torch":
             for layer in kernels.linear_layers(backbone):
-                layer.forward = partial(kernels.linear_forward, compute.products, layer)
+                layer.forward = partial(self._linear, layer)
+
+    def _linear(self, layer: nn.Module, inputs: Tensor) -> Tensor:
+        return kernels.linear_forward(self.compute.products, layer, inputs)
 
     def use_tuned_path(self, tuned: bool) -> None:
         self.tuned = tuned
@@ -190,7 +200,7 @@ class PolicyNetwork(Network):
             return Tensor.float
         head, compute = self._projection(), self.compute
         [(_, weight, bias)] = head.blocks(len(head.weight))
-        project = kernels.frozen_linear(weight, bias, compute.dtype, compute.decode_kernel)
+        project = kernels.frozen_linear(weight, bias, compute.dtype, compute.decode_kernel, compute.products.rounds)
         return lambda features: head.finish(project(features.to(compute.dtype)))
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:

@@ -68,7 +68,7 @@ def _probing(network: Network) -> Iterator[tuple[Row, Tensor]]:
     row = next(pack([Query(each, [len(each) - 2, len(each) - 1]) for each in sequences], len(tokens)))
     compute = network.compute
     # Half precision's rounding would hide a real difference.
-    network.compute = replace(compute, dtype=torch.float32, varlen=False, graphs=False)
+    network.compute = replace(compute.exact(), varlen=False, graphs=False)
     try:
         with torch.no_grad():
             network.use_tuned_path(False)

@@ -44,12 +44,20 @@ def choose_dtype(setting: str, device: torch.device) -> str:
     return "bf16" if features.get("avx512_bf16") or features.get("amx_bf16") else "fp32"
 
 
+def rounds_in_products(asked: ComputeConfig, device: torch.device, parameters: int) -> bool:
+    """Whether Llamas get their bf16 from the compiled products alone. Those don't use AMX, which oneDNN does."""
+    features, settings = torch.cpu.get_capabilities(), (asked.kernels, asked.decode_kernels)
+    wanted = "compiled" in settings or (features.get("avx512_bf16", False) and not features.get("amx_bf16"))
+    compiles = all(_compiles(each, "fp32", parameters) for each in settings)
+    return device.type == "cpu" and asked.forward == "auto" and compiles and bool(wanted)
+
+
 def choose_kernels(setting: str, device: torch.device, dtype: str, parameters: int) -> str:
     if device.type == "cuda":
         return "flash" if setting != "torch" and dtype != "fp32" and _has_flash_attention(device) else "torch"
     if _compiles(setting, dtype, parameters):
         return "compiled"
-    wanted = setting == "onednn" or (setting != "torch" and _best_products() == "onednn")
+    wanted = setting == "onednn" or (setting != "torch" and _is_wide_amd())
     return "onednn" if wanted and has_onednn() else "torch"
 
 
@@ -66,10 +74,12 @@ def choose_decode_kernels(setting: str, device: torch.device, dtype: str, parame
 def settled_compute(config: ComputeConfig, device: torch.device, dtype: str) -> Compute:
     assert config.micro_batch_tokens != "auto"
     kernels, graphs = config.kernels, config.decode_kernels == "graphs"
+    rounds = kernels == "compiled" and dtype == "bf16"
+    ours = rounds or (kernels == "compiled" and _is_amd())
     return Compute(
         device,
-        DTYPES[dtype],
-        Products(_best_products() if kernels == "compiled" else "onednn" if kernels == "onednn" else "torch"),
+        torch.float32 if rounds else DTYPES[dtype],
+        Products("compiled" if ours else "onednn" if kernels == "onednn" else "torch", rounds),
         row_tokens=config.micro_batch_tokens,
         decode_kernel="torch" if graphs else config.decode_kernels,
         varlen=kernels == "flash",
@@ -83,12 +93,13 @@ def _compiles(setting: str, dtype: str, parameters: int) -> bool:
     return wanted and dtype == "fp32" and has_compiler()
 
 
-def _best_products() -> str:
+def _is_amd() -> bool:
     """torch's MKL is tuned for Intel. On AMD it leaves AVX-512 unused, and is a little slow with AVX2."""
-    features = torch.cpu.get_capabilities()
-    if not features.get("sse4a"):  # only AMD has it
-        return "torch"
-    return "onednn" if features.get("avx512_f") and has_onednn() else "compiled"
+    return bool(torch.cpu.get_capabilities().get("sse4a"))  # only AMD has it
+
+
+def _is_wide_amd() -> bool:
+    return _is_amd() and bool(torch.cpu.get_capabilities().get("avx512_f"))
 
 
 def _has_flash_attention(device: torch.device) -> bool:

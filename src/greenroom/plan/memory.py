@@ -16,6 +16,7 @@ from greenroom.models.llama import is_llama
 from greenroom.models.loading import quiet_transformers
 from greenroom.models.networks import head_rows
 from greenroom.models.probe import unprobeable
+from greenroom.plan.hardware import DTYPES
 
 GIB = 2**30
 
@@ -77,11 +78,19 @@ class Footprint:
     actor: ModelSize
     critic: ModelSize | None
     device: torch.device
-    number_bytes: int  # in the compute type
+    rounds: bool  # bf16 is only within products and the sampler's weights
     longest_prompt: int
     longest_sequence: int
     reward_bytes: int
     ranks: int
+
+    @property
+    def activations(self) -> str:
+        return "fp32" if self.rounds else self.config.dtype
+
+    @property
+    def number_bytes(self) -> int:
+        return DTYPES[self.activations].itemsize
 
     def micro_batch_tokens(self, memory: int) -> int:
         """Each micro-batch reads its prompts again, so a larger one is faster. LoRA is for where memory is short."""
@@ -102,7 +111,8 @@ class Footprint:
         config, rollout = self.config, self.config.rollout
         episodes = math.ceil(rollout.prompts * rollout.samples / self.ranks)
         cached = min(episodes * self.longest_sequence, self.cache_tokens(cache_gib))
-        sampling = (self.actor.parameters + cached * self.actor.cached) * self.number_bytes
+        packed = self.actor.parameters * DTYPES[config.dtype].itemsize
+        sampling = packed + cached * self.actor.cached * self.number_bytes
         if rollout.engine == "vllm":  # the servers hold the copy and the cache
             sampling = 0
         vocabulary = self.actor.vocabulary

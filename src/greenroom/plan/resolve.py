@@ -50,12 +50,15 @@ def make_plan(
     _check_dropping(config)
     settled = _settle_critic(config, critic, resuming=weights is not None)
     config = config.model_copy(update={"device": str(device), "dtype": dtype, "critic": settled})
+    actor_size, critic_size = ModelSize.of(policy), ModelSize.of(critic.config) if critic else None
+    llamas = actor_size.llama and (critic_size is None or critic_size.llama)
+    rounds = dtype == "bf16" and llamas and hardware.rounds_in_products(config.compute, device, actor_size.parameters)
     footprint = Footprint(
         config,
-        actor=ModelSize.of(policy),
-        critic=ModelSize.of(critic.config) if critic else None,
+        actor=actor_size,
+        critic=critic_size,
         device=device,
-        number_bytes=hardware.DTYPES[dtype].itemsize,
+        rounds=rounds,
         longest_prompt=inputs.longest_prompt,
         longest_sequence=min(inputs.longest_prompt + config.rollout.max_new_tokens, context or 2**63),
         reward_bytes=inputs.rewards.model_bytes,
@@ -145,12 +148,14 @@ def _fit_to_machine(config: Config, footprint: Footprint, sharers: int) -> dict[
     memory = hardware.total_memory(device) // (sharers if device.type == "cpu" else 1)
     tokens = footprint.micro_batch_tokens(memory) if asked.micro_batch_tokens == "auto" else asked.micro_batch_tokens
     cache_gib = footprint.cache_gib(memory) if asked.cache_gib == "auto" else asked.cache_gib
-    kernels = hardware.choose_kernels(asked.kernels, device, config.dtype, footprint.actor.parameters)
-    decode_kernels = hardware.choose_decode_kernels(
-        asked.decode_kernels, device, config.dtype, footprint.actor.parameters
-    )
+    dtype, parameters = footprint.activations, footprint.actor.parameters
+    kernels = hardware.choose_kernels(asked.kernels, device, dtype, parameters)
+    decode_kernels = hardware.choose_decode_kernels(asked.decode_kernels, device, dtype, parameters)
     if (asked.kernels == "compiled" != kernels) or (asked.decode_kernels == "compiled" != decode_kernels):
-        log.warning("The compiled kernels are not used: they are for fp32 on a CPU, on Linux with gcc.")
+        log.warning(
+            "The compiled kernels are not used. They need a CPU, Linux and gcc. In bf16 they are for Llama, Mistral, "
+            "Qwen2 and Qwen3, in both training and sampling, and there are none for fp16."
+        )
     offload = config.offload
     if offload == "auto":
         offload = device.type != "cpu" and footprint.peak_bytes(tokens, cache_gib, offload=False) > _SAFE_SHARE * memory

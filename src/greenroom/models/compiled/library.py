@@ -38,6 +38,11 @@ class Matrix(ctypes.Structure):
         return matrix
 
     @classmethod
+    def operand(cls, tensor: Tensor) -> "Matrix":
+        """Of a product, which reads it by rows or by columns."""
+        return cls.of(tensor if 1 in tensor.stride() else tensor.clone(memory_format=torch.contiguous_format), True)
+
+    @classmethod
     def from_param(cls, given: "Matrix | Tensor | None") -> "Matrix":
         return given if isinstance(given, Matrix) else cls.of(given)
 
@@ -50,9 +55,9 @@ class Settings(ctypes.Structure):
 
 _TILES: list[Any] = [c_void_p, c_ssize_t, c_void_p, Settings, Matrix]
 _ARGUMENTS: dict[str, list[Any]] = {
-    "multiply": [Matrix] * 3 + [c_int],
-    "pack_whole": [Matrix] * 2,
-    "multiply_few": [Matrix] * 4 + [c_int],
+    "multiply": [Matrix] * 3 + [c_int] * 2,
+    "pack_whole": [Matrix] * 2 + [c_int],
+    "multiply_few": [Matrix] * 5 + [c_int],
     "normalize": [Matrix] * 3 + [c_float],
     "normalize_back": [Matrix] * 5 + [c_float],
     "rotate": [Matrix] * 4 + [c_float],
@@ -85,8 +90,10 @@ def library() -> ctypes.CDLL | None:
 def _multiplies_rightly(built: ctypes.CDLL) -> bool:
     """A model's start-up check can't tell, since its stock forward pass has these products too."""
     left = torch.arange(41 * 300, dtype=torch.float32).view(41, 300) % 7  # so that the sums are exact
-    built.multiply(found := left.new_empty(41, 41), left, Matrix.of(left.T, any_steps=True), False)
-    return torch.equal(found.double(), left.double() @ left.double().T)
+    found = left.new_empty(2, 41, 41)
+    for rounds in (False, True):
+        built.multiply(found[int(rounds)], left, Matrix.operand(left.T), False, rounds)
+    return bool((found == left.double() @ left.double().T).all())
 
 
 def compile_library(*flags: str) -> ctypes.CDLL:

@@ -22,8 +22,8 @@ Call = Callable[[], None]
 class LlamaStep:
     """It holds copies of the weights and the addresses of the cache, so it lasts for one decoder."""
 
-    def __init__(self, built: ctypes.CDLL, backbone: Any, cache: Cache) -> None:
-        self._built, self._backbone, self._cache = built, backbone, cache
+    def __init__(self, built: ctypes.CDLL, backbone: Any, cache: Cache, rounds: bool) -> None:
+        self._built, self._backbone, self._cache, self._rounds = built, backbone, cache, rounds
         config, self._width = backbone.config, backbone.layers[0].self_attn.head_dim
         queries, keys = config.num_attention_heads * self._width, config.num_key_value_heads * self._width
         self._views: dict[tuple[int, int], Matrix] = {}
@@ -33,7 +33,8 @@ class LlamaStep:
         self._angles = self._buffers(self._width, self._width)
         self._state_widths = [queries, keys, keys]
         self._states, self._attended = self._buffers(sum(self._state_widths), queries)
-        [self._opened] = self._buffers(2 * config.intermediate_size)
+        widest_inputs = max(config.hidden_size, config.intermediate_size, queries)
+        self._opened, self._cells = self._buffers(2 * config.intermediate_size, widest_inputs)
         self._calls = [call for layer in backbone.layers for call in (*self._attention(layer), *self._mlp(layer))]
         self._calls.append(self._norm(self._normed, self._hidden, backbone.norm))
 
@@ -80,7 +81,8 @@ class LlamaStep:
     def _linear(self, out: Tensor, inputs: Tensor, *layers: nn.Module, add: bool = False) -> Call:
         """Several layers give their results side by side, in one product."""
         _, weights, biases = zip(*(found for layer in layers for found in merged_weights(layer)), strict=True)
-        return PackedLinear(self._built, *side_by_side(weights, biases)).call(self._live(out), self._live(inputs), add)
+        packed = PackedLinear(self._built, *side_by_side(weights, biases), self._rounds)
+        return packed.call(self._live(out), self._live(inputs), self._cells, add)
 
     def _buffers(self, *widths: int) -> list[Tensor]:
         return [torch.empty(self._cache.slots, width, dtype=torch.float32) for width in widths]

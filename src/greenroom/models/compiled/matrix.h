@@ -20,6 +20,8 @@
 #define INLINE static inline __attribute__((always_inline))
 #define FOR(index, count) for (size index = 0; index < (count); index++)
 #define EACH(index, count) _Pragma("omp simd") FOR (index, count)
+/* An array stays in registers only if every loop over it is. */
+#define UNROLLED(index, count) _Pragma("GCC unroll 16") FOR (index, count)
 
 typedef ptrdiff_t size;
 typedef float Vector __attribute__((vector_size(LANES * sizeof(float)), aligned(sizeof(float))));

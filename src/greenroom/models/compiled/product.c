@@ -1,157 +1,119 @@
-/* Matrix products. The right-hand side is laid out in narrow panels, and a few rows meet one panel at a time. */
+/* Matrix products, in which a few rows of the left-hand side meet one panel of the right-hand side at a time. */
 
-#include "matrix.h"
+#include "panels.h"
 
-#define PANEL (2 * LANES) /* columns that are computed together */
-#define ROWS 6            /* rows that are: the twelve sums stay in registers */
-#define DEPTH 288         /* DEPTH x WIDTH of the right-hand side stay in the second cache, */
-#define WIDTH 288
+#define ROWS (LANES == 16 ? 12 : 6) /* that are computed together: their sums take three quarters of the registers */
+#define WIDTH (LANES == 16 ? 576 : 288) /* DEPTH x WIDTH cells of the right-hand side stay in the second cache, */
+#define DEPTH 288
 #define STRIP 12 /* and STRIP x DEPTH of the left-hand side in the first */
 #define SHARES 8 /* of a block's rows, any of which a thread with nothing left to do may take */
 
-/* An array stays in registers only if every loop over it is. */
-#define UNROLLED(index, count) _Pragma("GCC unroll 6") FOR (index, count)
-
-typedef float Four __attribute__((vector_size(4 * sizeof(float)), aligned(sizeof(float))));
-typedef int Order __attribute__((vector_size(4 * sizeof(int))));
-
 const int panel_width = PANEL;
 
-INLINE void transpose_square(float *to, size to_step, const float *from, size from_step) {
-    const Order low = {0, 4, 1, 5}, high = {2, 6, 3, 7};
-    Four lines[4];
-    UNROLLED (line, 4) lines[line] = *(const Four *)(from + line * from_step);
-    UNROLLED (round, 2) {
-        const Four a = lines[0], b = lines[1], c = lines[2], d = lines[3];
-        lines[0] = __builtin_shuffle(a, c, low), lines[1] = __builtin_shuffle(a, c, high);
-        lines[2] = __builtin_shuffle(b, d, low), lines[3] = __builtin_shuffle(b, d, high);
-    }
-    UNROLLED (line, 4) *(Four *)(to + line * to_step) = lines[line];
-}
-
-/* Into rows that are `step` apart. */
-INLINE void copy(float *restrict to, size step, Matrix from) {
-    if (from.column_step == 1) {
-        FOR (row, from.rows) memcpy(to + row * step, at(from, row, 0), from.columns * sizeof(float));
-        return;
-    }
-    const size rows = from.row_step == 1 ? from.rows / 4 * 4 : 0, columns = from.columns / 4 * 4;
-    for (size column = 0; column < columns; column += 4)
-        for (size row = 0; row < rows; row += 4)
-            transpose_square(to + row * step + column, step, at(from, row, column), from.column_step);
-    FOR (row, from.rows)
-        for (size column = row < rows ? columns : 0; column < from.columns; column++)
-            to[row * step + column] = *at(from, row, column);
-}
-
-static void pack(float *panels, Matrix right) {
-    const size whole = right.columns / PANEL * PANEL;
-    const size run = right.column_step == 1 ? 8 : right.rows; /* so that memory is read in its own order */
-    for (size row = 0; row < right.rows; row += run)
-        for (size column = 0; column < whole; column += PANEL) {
-            Matrix part = rows_of(columns_of(right, column, PANEL), row, run);
-            part.columns = PANEL; /* as it was, but now the compiler knows */
-            copy(panels + column * right.rows + row * PANEL, PANEL, part);
-        }
-    if (whole < right.columns) {
-        memset(panels + whole * right.rows, 0, PANEL * right.rows * sizeof(float));
-        copy(panels + whole * right.rows, PANEL, columns_of(right, whole, PANEL));
-    }
-}
-
-/* Memory that is fetched while a tile is computed: `pace` floats for each place in the panel. */
+/* Memory that is fetched while tiles are computed, a little at a time. All at once, it would hold them up. */
 typedef struct {
-    int wanted;
-    const float *next;
-    size pace;
+    Matrix rest;
+    size reach, pace, column; /* floats to fetch, floats to move on by, and where in the first row */
 } Ahead;
 
-/* `rows` is a constant wherever this is inlined. */
-INLINE void tile_of(const int rows, Matrix out, Matrix left, const Vector *panel, int add, Ahead ahead) {
+INLINE void fetch_next(Ahead *ahead) {
+    Matrix *rest = &ahead->rest;
+    if (rest->rows <= 0) return;
+    fetch(rest->data + least(ahead->column, rest->columns - 1), ahead->reach);
+    if (ahead->column < rest->columns - 1)
+        ahead->column += ahead->pace;
+    else
+        rest->data += rest->row_step, rest->rows--, ahead->column = 0;
+}
+
+INLINE void accumulate(Vector sums[ROWS][2], Matrix left, const float *panel, size place, int rounds) {
+    const Vector *right = (const Vector *)(panel + place * PANEL);
+    UNROLLED (row, left.rows)
+        UNROLLED (half, 2) sums[row][half] = plus_product(sums[row][half], right[half], at(left, row, place), rounds);
+}
+
+/* `left` is cells. Its rows and `rounds` are constants wherever this is inlined. `out` may have fewer rows. */
+INLINE void tile(Matrix out, Matrix left, const float *panel, int add, int rounds, Ahead *ahead) {
     Vector sums[ROWS][2] = {0};
-    UNROLLED (row, rows) __builtin_prefetch(at(out, row, 0), 1), __builtin_prefetch(at(out, row, PANEL - 1), 1);
-#pragma GCC unroll 4
-    for (size place = 0; place < left.columns; place++, panel += 2, ahead.next += ahead.pace) {
-        if (ahead.wanted) fetch(ahead.next, PANEL);
-        UNROLLED (row, rows)
-            UNROLLED (half, 2) sums[row][half] += at(left, row, 0)[place] * panel[half];
+    UNROLLED (row, left.rows) __builtin_prefetch(at(out, row, 0), 1), __builtin_prefetch(at(out, row, PANEL - 1), 1);
+    for (size place = 0; place + 1 < left.columns; place += 2) {
+        fetch_next(ahead);
+        UNROLLED (next, 2) accumulate(sums, left, panel, place + next, rounds);
     }
+    if (left.columns % 2) accumulate(sums, left, panel, left.columns - 1, rounds);
     Vector ragged[ROWS][2];
-    const int whole = out.columns == PANEL;
-    UNROLLED (row, rows)
+    const int whole = out.columns == PANEL && out.rows == left.rows;
+    UNROLLED (row, left.rows)
         UNROLLED (half, 2) {
             Vector *results = whole ? (Vector *)at(out, row, 0) : ragged[row];
             results[half] = whole && add ? results[half] + sums[row][half] : sums[row][half];
         }
     if (!whole)
-        FOR (row, rows)
-            FOR (column, out.columns) {
+        FOR (row, out.rows)
+            EACH (column, out.columns) {
                 float *result = at(out, row, column);
                 *result = (add ? *result : 0) + ((float *)ragged[row])[column];
             }
 }
 
-INLINE void tile(Matrix out, Matrix left, const float *panel, int add, Ahead ahead) {
-#define CASE(rows)                                                                                                     \
-    case rows: return tile_of(rows, out, left, (const Vector *)panel, add, ahead);
-    switch (out.rows) {
-        CASE(1)
-        CASE(2)
-        CASE(3)
-        CASE(4)
-        CASE(5)
-        CASE(6)
-    }
-}
-
-INLINE void fetch_matrix(Matrix part) {
-    if (part.column_step != 1) part = transposed(part);
-    FOR (row, part.rows) fetch(at(part, row, 0), part.columns), fetch(at(part, row, part.columns - 1), 1);
-}
-
-static void multiply_block(Matrix out, Matrix left, const float *panels, int add) {
+/* A strip of `left` is copied as it lies, which is `by_rows` or by columns. */
+INLINE void multiply_strips(Matrix out, Matrix left, const float *panels, int add, int rounds, int by_rows) {
     float room[STRIP * DEPTH] __attribute__((aligned(64)));
-    const size depth = left.columns, count = parts(out.columns, PANEL), share = parts(depth, count);
-    const Matrix strip = {room, STRIP, depth, DEPTH, 1};
+    const size depth = cells_in(left.columns, rounds), count = parts(out.columns, PANEL);
     for (size first = 0; first < out.rows; first += STRIP) {
-        const Matrix results = rows_of(out, first, STRIP), next = rows_of(left, first + STRIP, STRIP);
-        copy(room, DEPTH, rows_of(left, first, STRIP));
+        const Matrix results = rows_of(out, first, STRIP), strip = rows_of(left, first, STRIP);
+        const Matrix following = rows_of(left, first + STRIP, STRIP);
+        Ahead next = {by_rows ? following : transposed(following), LINE, LINE, 0};
+        if (following.rows <= 0) next.rest.rows = 0;
+        if (strip.rows < STRIP) memset(room, 0, sizeof room);
+        if (by_rows)
+            cells_along(room, DEPTH, strip, rounds);
+        else if (strip.rows < STRIP)
+            cells_across(room, STRIP, transposed(strip), rounds);
+        else
+            cells_across(room, STRIP, (Matrix){strip.data, strip.columns, STRIP, strip.column_step, 1}, rounds);
         FOR (panel, count) {
-            if (next.rows > 0 && panel * share < depth) fetch_matrix(columns_of(next, panel * share, share));
-            for (size row = 0; row < results.rows; row += ROWS)
-                tile(
-                    columns_of(rows_of(results, row, ROWS), panel * PANEL, PANEL), rows_of(strip, row, ROWS),
-                    panels + panel * PANEL * depth, add, (Ahead){.wanted = 0}
-                );
+            for (size row = 0; row < results.rows; row += ROWS) {
+                const Matrix cells = by_rows ? (Matrix){room + row * DEPTH, ROWS, depth, DEPTH, 1}
+                                             : (Matrix){room + row, ROWS, depth, 1, STRIP};
+                const Matrix sums = columns_of(rows_of(results, row, ROWS), panel * PANEL, PANEL);
+                tile(sums, cells, panels + panel * PANEL * depth, add, rounds, &next);
+            }
         }
     }
 }
 
+static void multiply_block(Matrix out, Matrix left, const float *panels, int add, int rounds) {
+    if (left.column_step == 1)
+        return rounds ? multiply_strips(out, left, panels, add, 1, 1) : multiply_strips(out, left, panels, add, 0, 1);
+    return rounds ? multiply_strips(out, left, panels, add, 1, 0) : multiply_strips(out, left, panels, add, 0, 0);
+}
+
 /* Threads seldom run equally fast. Which of them computes a row has no bearing on the result. */
-static void share_block(Matrix out, Matrix left, const float *panels, int add) {
+static void share_block(Matrix out, Matrix left, const float *panels, int add, int rounds) {
     const size height = parts(out.rows, SHARES * STRIP) * STRIP;
 #pragma omp taskloop grainsize(1)
     for (size row = 0; row < out.rows; row += height)
-        multiply_block(rows_of(out, row, height), rows_of(left, row, height), panels, add);
+        multiply_block(rows_of(out, row, height), rows_of(left, row, height), panels, add, rounds);
 }
 
-INLINE void by_blocks(typeof(multiply_block) work, Matrix out, Matrix left, Matrix right, int add) {
+INLINE void by_blocks(typeof(multiply_block) work, Matrix out, Matrix left, Matrix right, int add, int rounds) {
     static _Thread_local float panels[DEPTH * WIDTH] __attribute__((aligned(64)));
-    const size depth = parts(left.columns, parts(left.columns, DEPTH));
+    const size cells = cells_in(left.columns, rounds), depth = parts(cells, parts(cells, DEPTH)) * (rounds ? 2 : 1);
     const size width = parts(out.columns, parts(out.columns, WIDTH) * PANEL) * PANEL;
     for (size column = 0; column < out.columns; column += width)
         for (size place = 0; place < left.columns; place += depth) {
-            pack(panels, rows_of(columns_of(right, column, width), place, depth));
-            work(columns_of(out, column, width), columns_of(left, place, depth), panels, add || place);
+            pack(panels, rows_of(columns_of(right, column, width), place, depth), rounds);
+            work(columns_of(out, column, width), columns_of(left, place, depth), panels, add || place, rounds);
         }
 }
 
 void multiply_alone(Matrix out, Matrix left, Matrix right, int add) {
-    by_blocks(multiply_block, out, left, right, add);
+    by_blocks(multiply_block, out, left, right, add, 0);
 }
 
-/* Each thread starts on a rectangle of `out`. None of the three may be empty. */
-void multiply(Matrix out, Matrix left, Matrix right, int add) {
+/* Each thread starts on a rectangle of `out`. None of the three may be empty, and each has a step of 1. */
+void multiply(Matrix out, Matrix left, Matrix right, int add, int rounds) {
 #pragma omp parallel
     {
         const size threads = omp_get_num_threads(), thread = omp_get_thread_num();
@@ -162,29 +124,45 @@ void multiply(Matrix out, Matrix left, Matrix right, int add) {
         if (column < out.columns && row < out.rows)
             by_blocks(
                 share_block, rows_of(columns_of(out, column, width), row, height), rows_of(left, row, height),
-                columns_of(right, column, width), add
+                columns_of(right, column, width), add, rounds
             );
     }
 }
 
 /* For `multiply_few`: each row of `panels` is one, at its whole depth. */
-void pack_whole(Matrix panels, Matrix right) {
+void pack_whole(Matrix panels, Matrix right, int rounds) {
 #pragma omp parallel for
-    FOR (panel, panels.rows) pack(at(panels, panel, 0), columns_of(right, panel * PANEL, PANEL));
+    FOR (panel, panels.rows) pack(at(panels, panel, 0), columns_of(right, panel * PANEL, PANEL), rounds);
+}
+
+/* Each group of rows fetches its share of the panel that comes next. */
+INLINE void multiply_panel(Matrix out, Matrix cells, float *panel, int add, int rounds) {
+    const size groups = parts(out.rows, ROWS), floats = cells.columns * PANEL, share = floats / groups;
+    for (size group = 0, row = 0, count; group < groups; group++, row += count) {
+        count = (out.rows - row) / (groups - group);
+        Ahead next = {dense(panel + floats + group * share, 1, share), 2 * PANEL, parts(2 * PANEL, groups), 0};
+        UNROLLED (fewer, ROWS)
+            if (count == ROWS - fewer) {
+                const Matrix left = {at(cells, row, 0), ROWS - fewer, cells.columns, cells.row_step, 1};
+                tile(rows_of(out, row, count), left, panel, add, rounds, &next);
+            }
+    }
 }
 
 /* For the few rows of a decode step, whose weight has to come from main memory. Library kernels wait for a part of it
- * and then work on that part, so the two times add up. This one fetches the next panel while it works. */
-void multiply_few(Matrix out, Matrix left, Matrix panels, Matrix bias, int add) {
-    const size groups = parts(out.rows, ROWS), pace = parts(PANEL, groups); /* each group fetches its share */
+ * and then work on that part, so the two times add up. This one fetches the next panel while it works.
+ *
+ * If the panels are rounded, `room` is for the cells of `left`. Else it is null. */
+void multiply_few(Matrix out, Matrix left, Matrix panels, Matrix bias, Matrix room, int add) {
+    const Matrix cells = room.data ? dense(room.data, left.rows, cells_in(left.columns, 1)) : left;
+    if (room.data) cells_along(cells.data, cells.row_step, left, 1);
 #pragma omp parallel for schedule(guided)
     FOR (panel, panels.rows) {
         const Matrix results = columns_of(out, panel * PANEL, PANEL);
-        for (size group = 0, row = 0, count; group < groups; group++, row += count) {
-            count = (out.rows - row) / (groups - group);
-            const Ahead next = {1, at(panels, panel + 1, panels.columns * group / groups), pace};
-            tile(rows_of(results, row, count), rows_of(left, row, count), at(panels, panel, 0), add, next);
-        }
+        if (room.data)
+            multiply_panel(results, cells, at(panels, panel, 0), add, 1);
+        else
+            multiply_panel(results, cells, at(panels, panel, 0), add, 0);
         if (bias.data)
             FOR (row, out.rows)
                 EACH (column, results.columns) at(results, row, 0)[column] += bias.data[panel * PANEL + column];

@@ -44,7 +44,7 @@ def layers(actor: Policy) -> Iterator[Tensors]:
 
 def as_checkpoint(tensors: Tensors, network: PolicyNetwork) -> Tensors:
     """By their names on disk. In memory, transformers renames some tensors and stacks a mixture's experts."""
-    model, dtype = network.module, network.compute.dtype
+    model, dtype = network.module, network.compute.operand_dtype
     untied = {
         name: tensor.to(dtype) if tensor.ndim > 1 and tensor.is_floating_point() else tensor  # as autocast would
         for name, tensor in tensors.items()

@@ -1,0 +1,79 @@
+"""bf16 by the compiled products alone, against transformers' model with each linear layer's operands rounded."""
+
+from functools import partial
+
+import pytest
+import torch
+from loops import COMPILED, loop_for, relative_error, run
+from tiny import tiny_model
+
+from greenroom.models.compiled.library import has_compiler
+from greenroom.models.decoders import decoding
+from greenroom.models.kernels import Products, linear_layers
+from greenroom.models.networks import Compute, PolicyNetwork
+from greenroom.models.packing import Query, pack
+from greenroom.models.probe import choose_path
+
+pytestmark = pytest.mark.skipif(not has_compiler(), reason="needs gcc on Linux")
+
+TOKENS = torch.randint(2, 50, (31,), generator=torch.Generator().manual_seed(0))
+
+
+def rounded(tensor):
+    return tensor.bfloat16().float()
+
+
+class RoundedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, weight, bias, inputs):
+        ctx.save_for_backward(rounded(weight), rounded(inputs))
+        return torch.nn.functional.linear(rounded(inputs), rounded(weight), bias)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        weight, inputs = ctx.saved_tensors
+        for_bias = gradient[0].sum(0) if ctx.needs_input_grad[1] else None
+        return rounded(gradient[0]).T @ inputs[0], for_bias, rounded(gradient) @ weight
+
+
+def plain(family, rounds):
+    """Log-probs of the whole vocabulary, and the gradient of those of `TOKENS`."""
+    model = tiny_model(family)
+    model.set_attn_implementation("eager")
+    for layer in linear_layers(model) if rounds else []:
+        layer.forward = partial(RoundedLinear.apply, layer.weight, layer.bias)
+    logprobs = model(TOKENS[None, :-1]).logits[0].log_softmax(-1)
+    logprobs.gather(1, TOKENS[1:, None]).sum().backward()
+    return logprobs.detach(), gradient(model)
+
+
+def gradient(model):
+    return torch.cat([each.grad.flatten() for each in model.parameters()])
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+def test_training_and_decoding_differ_from_fp32_by_the_rounding_and_by_nothing_else(family):
+    compute = Compute(torch.device("cpu"), torch.float32, Products("compiled", True), 64, "compiled", compiled=True)
+    policy, tokens = PolicyNetwork(tiny_model(family), compute), TOKENS.tolist()
+    choose_path("actor", policy)
+    assert policy.runs_as_llama
+    [row] = pack([Query(tokens, range(len(tokens) - 1))], 64)
+    policy.logprobs(policy.features(row), TOKENS[1:], 1.0)[0].sum().backward()
+    with decoding(policy, 1, 40) as decoder:
+        logits = torch.cat([decoder.admit([tokens[:1]]), *(decoder.extend([each]) for each in tokens[1:-1])])
+
+    ours = logits.log_softmax(-1), gradient(policy.module)
+    for found, expected, exact in zip(ours, plain(family, rounds=True), plain(family, rounds=False), strict=True):
+        # Not to the last digit: where two sums differ in theirs, a number may round the other way.
+        assert relative_error(found, expected) < relative_error(exact, expected) / 4
+
+
+@pytest.mark.parametrize("settings", [{}, {"actor.lora": {"rank": 2}}, {"rollout.lag": 1}], ids=str)
+def test_a_run_repeats_exactly_and_its_sampler_agrees_with_its_learner(llama, settings):
+    def figures():
+        loop = loop_for(llama, {**COMPILED, "dtype": "bf16", "critic.warmup_steps": 0, **settings})
+        assert loop.actor.network.compute.products.rounds
+        return [(each.metrics["actor/logprob_gap"], each.metrics["actor/grad_norm"]) for each in run(loop)]
+
+    first = figures()
+    assert first == figures() and first[0][0] < 1e-3
