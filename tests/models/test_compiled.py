@@ -179,7 +179,8 @@ def test_what_is_not_finite_stays_so(built, spoilt):
     [row] = pack([Query([1, 2, 3], [2])], 3)
     attended = CompiledLayout(built, row).attend(Layer(None, 1.0, None, None), states * spoilt, states, states)
     gated = CompiledRowwise(built).gate(states[0, 0] * spoilt, states[0, 0])
-    assert not attended.isfinite().any() and not gated.isfinite().any()
+    masses = CompiledRowwise(built).summarize(torch.tensor([[0, spoilt, 1]]))[1]
+    assert not any(each.isfinite().any() for each in (attended, gated, masses))
 
 
 @pytest.mark.parametrize(("family", "size"), [("qwen3", WIDE), ("gpt2", {})])

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from greenroom.models.kernels import Products, gradient_of
+from greenroom.models.rowwise import Rowwise
 
 CPU_BLOCK, _GPU_BLOCK = 2048, 32768
 
@@ -26,6 +27,7 @@ class Projection:
     softcap: float | None
     dtype: torch.dtype
     products: Products
+    rowwise: Rowwise
 
     def blocks(self, width: int) -> Iterator[tuple[slice, Tensor, Tensor | None]]:
         """Parts of the weight and the bias, in the compute type. They give the logits up to a constant per row."""
@@ -68,9 +70,7 @@ class _Fused(torch.autograd.Function):
             logits = tempered(head.finish(head.products.linear(inputs, weight, bias)), temperature)
             places, here = _places(tokens, words)
             chosen += logits.gather(1, places)[:, 0] * here
-            top = logits.amax(-1, keepdim=True)
-            odds = logits.sub_(top).exp()
-            summaries.append(torch.stack([top[:, 0], odds.sum(-1), odds.mul_(logits).sum(-1)]))
+            summaries.append(head.rowwise.summarize(logits))
             if ctx.needs_input_grad[0]:
                 kept.append((words, weight, logits))
         tops, masses, moments = torch.stack(summaries, dim=1)
@@ -86,12 +86,10 @@ class _Fused(torch.autograd.Function):
         inputs, tokens, temperature, head, tops, offsets, entropy, kept = ctx.fixed
         del ctx.fixed
         for_inputs, slope = torch.zeros_like(inputs, dtype=torch.float32), head.scale / temperature
+        slopes = None if for_entropy is None else for_entropy * -slope
+        levels = for_chosen * -slope + (0 if slopes is None else slopes * entropy)
         for (words, weight, logits), top, offset in zip(kept, tops, offsets, strict=True):
-            logprobs = logits + offset[:, None]
-            pull = for_chosen[:, None]
-            if for_entropy is not None:
-                pull = pull + for_entropy[:, None] * (logprobs + entropy[:, None])
-            gradient = logprobs.exp_().mul_(pull * -slope)
+            gradient = head.rowwise.weigh_probs(logits, offset, levels, slopes)
             places, here = _places(tokens, words)
             gradient.scatter_add_(1, places, (for_chosen * here * slope)[:, None])
             if head.softcap is not None:

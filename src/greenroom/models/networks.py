@@ -31,7 +31,7 @@ from greenroom.models.transfers import upload
 from greenroom.models.varlen import VarlenLayout
 from greenroom.world import World
 
-_CPU_LOGITS, _GPU_LOGITS = 2**24, 2**28
+_CPU_LOGITS, _GPU_LOGITS = 2**25, 2**28
 _FEWEST_HEAD_ROWS = 256  # with fewer, the time goes on reading and writing the projection's weight and gradient
 
 
@@ -65,6 +65,9 @@ class Compute:
     def built(self) -> ctypes.CDLL | None:
         """The compiled kernels, if passes over rows are to use them."""
         return library() if self.compiled and self.is_cpu_fp32 else None
+
+    def rowwise(self) -> Rowwise:
+        return CompiledRowwise(built) if (built := self.built()) else Rowwise()
 
     def autocast(self) -> AbstractContextManager[object]:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
@@ -140,8 +143,7 @@ class Network:
     def _llama_forwards(self, row: Row) -> dict[nn.Module, Callable[..., Tensor]]:
         if not self.runs_as_llama:
             return {}
-        built = self.compute.built()
-        llama = Llama(CompiledRowwise(built) if built else Rowwise(), self.compute.products)
+        llama = Llama(self.compute.rowwise(), self.compute.products)
         wanted = {self._layers[-1]: self.compute.ids(np.unique(row.wanted))}
         return {layer: partial(llama.forward, layer, wanted.get(layer)) for layer in self._layers}
 
@@ -208,7 +210,9 @@ class PolicyNetwork(Network):
 
     def _projection(self) -> Projection:
         layer, compute = self.module.get_output_embeddings(), self.compute
-        return Projection(layer.weight, layer.bias, self._scale, self._softcap, compute.dtype, compute.products)
+        return Projection(
+            layer.weight, layer.bias, self._scale, self._softcap, compute.dtype, compute.products, compute.rowwise()
+        )
 
     def _stock(self, tokens: Tensor) -> Tensor:
         return self.module(input_ids=tokens, use_cache=False).logits

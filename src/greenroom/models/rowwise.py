@@ -1,4 +1,4 @@
-"""A Llama layer's work between its products, forward and backward. Tensors are contiguous, a row to a token."""
+"""The work between products, in a Llama layer and a policy's head. Tensors are contiguous, a row to a token."""
 
 import ctypes
 
@@ -38,6 +38,18 @@ class Rowwise:
         for_ups = opened * gradient
         return torch.ops.aten.silu_backward(gradient.mul_(ups), gates), for_ups, opened.mul_(ups)
 
+    def summarize(self, logits: Tensor) -> Tensor:
+        """Takes each row's largest off it. Returns those, the sums of the odds, and those of odds times logits."""
+        top = logits.amax(-1, keepdim=True)
+        odds = logits.sub_(top).exp()
+        return torch.stack([top[:, 0], odds.sum(-1), odds.mul_(logits).sum(-1)])
+
+    def weigh_probs(self, logits: Tensor, offsets: Tensor, levels: Tensor, slopes: Tensor | None) -> Tensor:
+        """Each probability times a line in its log. A row has its own line, and its own offset to log-probs."""
+        logprobs = logits + offsets[:, None]
+        line = levels[:, None] if slopes is None else torch.addcmul(levels[:, None], slopes[:, None], logprobs)
+        return logprobs.exp_().mul_(line)
+
 
 def _inverse_rms(inputs: Tensor, epsilon: float) -> Tensor:
     return (torch.linalg.vector_norm(inputs, dim=1, keepdim=True).square() / inputs.shape[1] + epsilon).rsqrt()
@@ -70,3 +82,11 @@ class CompiledRowwise(Rowwise):
         for_ups, gated = torch.empty_like(ups), torch.empty_like(ups)
         self._built.gate_back(gradient, for_ups, gated, gates, ups)
         return gradient, for_ups, gated
+
+    def summarize(self, logits: Tensor) -> Tensor:
+        self._built.summarize(summary := logits.new_empty(3, len(logits)), logits)
+        return summary
+
+    def weigh_probs(self, logits: Tensor, offsets: Tensor, levels: Tensor, slopes: Tensor | None) -> Tensor:
+        self._built.weigh_probs(weighed := torch.empty_like(logits), logits, offsets, levels, slopes)
+        return weighed

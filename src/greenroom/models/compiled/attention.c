@@ -17,11 +17,9 @@ typedef struct {
 /* Outside of `from` and `to` the weights are 0. A row has room for whole vectors. */
 INLINE void softmax(float *scores, size count, size from, size to, float scale) {
     const size padded = parts(count, LANES) * LANES;
-    float top = -INFINITY, sum = 0;
     FOR (key, from) scores[key] = -INFINITY;
     FOR (key, padded - to) scores[to + key] = -INFINITY;
-#pragma omp simd reduction(max : top)
-    FOR (key, padded) top = scores[key] > top ? scores[key] : top;
+    float top = largest(scores, padded), sum = 0;
 #pragma omp simd reduction(+ : sum)
     FOR (key, padded) sum += scores[key] = exponential((scores[key] - top) * scale);
     EACH (key, padded) scores[key] *= 1 / sum;

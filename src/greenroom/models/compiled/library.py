@@ -63,6 +63,8 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "rotate": [Matrix] * 4 + [c_float],
     "gate": [Matrix] * 3,
     "gate_back": [Matrix] * 5,
+    "summarize": [Matrix] * 2,
+    "weigh_probs": [Matrix] * 5,
     "attend": [Matrix] * 4 + _TILES,
     "attend_back": [Matrix] * 7 + _TILES,
     "attend_cached": [Matrix] * 6 + [c_void_p, Settings, Matrix],

@@ -74,5 +74,12 @@ INLINE float dot(const float *one, const float *other, size count) {
     return sum;
 }
 
+INLINE float largest(const float *numbers, size count) {
+    float top = -INFINITY;
+#pragma omp simd reduction(max : top)
+    FOR (index, count) top = numbers[index] > top ? numbers[index] : top;
+    return top;
+}
+
 /* `out` becomes, or has added to it, `left` times `right`. On the calling thread. */
 void multiply_alone(Matrix out, Matrix left, Matrix right, int add);

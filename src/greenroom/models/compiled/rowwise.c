@@ -1,4 +1,4 @@
-/* A Llama layer's work between its products, each part in one pass over memory. A row is a token. */
+/* The work between products, each part in one pass over memory. A row is a token. */
 
 #include "matrix.h"
 
@@ -76,4 +76,30 @@ void gate_back(Matrix gradient, Matrix for_ups, Matrix out, Matrix gates, Matrix
             at(for_ups, row, 0)[column] = gate * open * pull;
             at(gradient, row, 0)[column] = pull * up * open * (1 + gate * (1 - open));
         }
+}
+
+/* Takes each row's largest off it. The rows of `summary` get that, the sum of odds, and that of odds times logits. */
+void summarize(Matrix summary, Matrix logits) {
+#pragma omp parallel for
+    FOR (row, logits.rows) {
+        float *each = at(logits, row, 0), top = largest(each, logits.columns), mass = 0, moment = 0;
+#pragma omp simd reduction(+ : mass, moment)
+        FOR (column, logits.columns) {
+            const float odds = exponential(each[column] -= top);
+            mass += odds, moment += odds * each[column];
+        }
+        *at(summary, 0, row) = top, *at(summary, 1, row) = mass, *at(summary, 2, row) = moment;
+    }
+}
+
+/* The other three have a number for each row. `slopes` may be null. */
+void weigh_probs(Matrix out, Matrix logits, Matrix offsets, Matrix levels, Matrix slopes) {
+#pragma omp parallel for
+    FOR (row, out.rows) {
+        const float offset = offsets.data[row], level = levels.data[row], slope = slopes.data ? slopes.data[row] : 0;
+        EACH (column, out.columns) {
+            const float logprob = at(logits, row, 0)[column] + offset;
+            at(out, row, 0)[column] = exponential(logprob) * (level + slope * logprob);
+        }
+    }
 }
