@@ -12,7 +12,7 @@ from torch.nn.functional import linear, rms_norm, silu
 from greenroom.models import kernels
 from greenroom.models.attention import Layer
 from greenroom.models.compiled import library
-from greenroom.models.compiled.attention import CompiledLayout
+from greenroom.models.compiled.attention import CompiledLayout, rooms, settings
 from greenroom.models.compiled.linear import PackedLinear, multiply
 from greenroom.models.packing import Query, pack
 from greenroom.models.rowwise import CompiledRowwise, Rowwise
@@ -161,6 +161,24 @@ def test_attention_and_its_gradients_on_any_tree(built, seed):
     attended = CompiledLayout(built, row).attend(Layer(None, 0.3, window, None), *(s.requires_grad_() for s in states))
     for found, wanted in zip([attended, *torch.autograd.grad(attended, states, pull)], expected, strict=True):
         torch.testing.assert_close(found.double(), wanted, atol=3e-5, rtol=0)
+
+
+@pytest.mark.parametrize("width", [1, 6, 16, 64, 83, 128])
+@pytest.mark.parametrize("window", [None, 9])
+def test_attention_over_the_cache_reads_only_what_was_written(built, width, window):
+    torch.manual_seed(0)
+    positions, layer = torch.tensor([0, 4, 37]), Layer(None, 0.3, window, None)
+    query, new, cached = torch.randn(3, 2, 3, width), torch.randn(2, 3, 2, width), torch.randn(2, 3, 2, 40, width)
+    for slot, position in enumerate(positions):
+        cached[:, slot, :, position:] = torch.nan
+    found, stores = torch.empty_like(query), cached.flatten(3).flatten(1, 2)
+    how = positions.data_ptr(), settings(layer, width), rooms((3, 40))
+    built.attend_cached(found.flatten(1), query.flatten(1), *new.flatten(2), *stores, *how)
+    for slot, position in enumerate(positions):
+        assert torch.equal(cached[:, slot, :, position], new[:, slot])
+        keys, values = cached[:, slot, :, : position + 1][:, :, -(window or 40) :].double()
+        expected = (query[slot].double() @ keys.mT * 0.3).softmax(-1) @ values
+        torch.testing.assert_close(found[slot].double(), expected, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("shape", [(1, 2, 3, 4), (2, 2, 13, 4), (1, 3, 13, 4), (1, 2, 13, 5)])

@@ -12,8 +12,10 @@ from greenroom.models.transfers import upload
 
 
 class Cache:
-    def __init__(self, slots: int, capacity: int, device: torch.device) -> None:
+    def __init__(self, slots: int, capacity: int, device: torch.device, masked: bool = True) -> None:
+        """A `masked` reader needs zeros, because a mask doesn't hide the NaN that unwritten memory may hold."""
         self.slots, self.capacity, self.device = slots, capacity, device
+        self._new = Tensor.new_zeros if masked else Tensor.new_empty
         self._layers: dict[nn.Module, tuple[Tensor, Tensor]] = {}
         self.lengths = np.zeros(0, dtype=np.int64)  # of the live sequences
 
@@ -24,9 +26,8 @@ class Cache:
     def stores(self, layer: Layer, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """A layer's keys and values, made on first sight, since only the layer knows their shape."""
         if layer.module not in self._layers:
-            # Zeros, because a mask doesn't hide the NaN that unwritten memory may hold.
             keys, values = (
-                each.new_zeros(self.slots, each.shape[1], self.capacity, each.shape[3]) for each in (key, value)
+                self._new(each, (self.slots, each.shape[1], self.capacity, each.shape[3])) for each in (key, value)
             )
             self._layers[layer.module] = keys, values
         return self._layers[layer.module]

@@ -59,9 +59,11 @@ def decoding(policy: PolicyNetwork, slots: int, capacity: int) -> Iterator[Decod
 
 
 class TunedDecoder:
+    _masks_cache = True
+
     def __init__(self, policy: PolicyNetwork, slots: int, capacity: int) -> None:
         self._policy, self._head = policy, policy.frozen_head()
-        self.cache = Cache(slots, capacity, policy.compute.device)
+        self.cache = Cache(slots, capacity, policy.compute.device, self._masks_cache)
 
     @torch.inference_mode()
     def admit(self, sequences: Sequence[Sequence[int]]) -> Tensor:
@@ -93,6 +95,8 @@ class TunedDecoder:
 
 
 class LlamaDecoder(TunedDecoder):
+    _masks_cache = False
+
     @torch.inference_mode()
     def __init__(self, built: ctypes.CDLL, policy: PolicyNetwork, slots: int, capacity: int) -> None:
         super().__init__(policy, slots, capacity)

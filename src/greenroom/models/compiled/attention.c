@@ -134,6 +134,26 @@ void attend_back(
     }
 }
 
+/* From `column` on, in as many runs of `vectors` as there are. Returns where those end. */
+INLINE size blend_runs(const int vectors, size column, float *out, const float *weights, Matrix values) {
+    for (; column + vectors * LANES <= values.columns; column += vectors * LANES) {
+        Vector sums[4] = {0};
+        FOR (row, values.rows)
+            UNROLLED (part, vectors) sums[part] += weights[row] * ((const Vector *)at(values, row, column))[part];
+        UNROLLED (part, vectors) ((Vector *)(out + column))[part] = sums[part];
+    }
+    return column;
+}
+
+/* The weighted sum of the rows of `values`. For so few queries, a product would not repay laying them out. */
+INLINE void blend(float *out, const float *weights, Matrix values) {
+    size column = blend_runs(4, 0, out, weights, values);
+    for (column = blend_runs(1, column, out, weights, values); column < values.columns; column++) {
+        out[column] = 0;
+        FOR (row, values.rows) out[column] += weights[row] * *at(values, row, column);
+    }
+}
+
 /* One more token for each sequence, which is stored too. A row of `keys` or `values` is one head of one slot. */
 void attend_cached(
     Matrix out, Matrix query, Matrix key, Matrix value, Matrix keys, Matrix values, const int64_t *positions,
@@ -150,10 +170,10 @@ void attend_cached(
         memcpy(cached_keys + last, at(key, slot, head * width), width * sizeof(float));
         memcpy(cached_values + last, at(value, slot, head * width), width * sizeof(float));
         FOR (place, seen) {
-            fetch(cached_values + place * width, width);
+            fetch(cached_keys + (place + 8) * width, width), fetch(cached_values + place * width, width);
             FOR (row, group) *at(weights, row, place) = dot(queries + row * width, cached_keys + place * width, width);
         }
         FOR (row, group) softmax(at(weights, row, 0), seen, 0, seen, layer.scale);
-        multiply_alone(dense(results, group, width), weights, dense(cached_values, seen, width), 0);
+        FOR (row, group) blend(results + row * width, at(weights, row, 0), dense(cached_values, seen, width));
     }
 }

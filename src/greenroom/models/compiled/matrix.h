@@ -25,6 +25,7 @@
 
 typedef ptrdiff_t size;
 typedef float Vector __attribute__((vector_size(LANES * sizeof(float)), aligned(sizeof(float))));
+typedef int32_t Integers __attribute__((vector_size(sizeof(Vector))));
 
 typedef struct {
     float *data;
@@ -67,17 +68,40 @@ INLINE float exponential(float x) {
     return x < -87 ? 0 : series * power.number;
 }
 
+/* Each lane changes places with the one that is `distance` away. gcc's own reductions go a lane at a time. */
+INLINE Vector swapped(Vector lanes, int distance) {
+    Integers order;
+    UNROLLED (lane, LANES) order[lane] = lane ^ distance;
+    return __builtin_shuffle(lanes, order);
+}
+
+INLINE float sum_of(Vector lanes) {
+    UNROLLED (round, __builtin_ctz(LANES)) lanes += swapped(lanes, 1 << round);
+    return lanes[0];
+}
+
 INLINE float dot(const float *one, const float *other, size count) {
-    float sum = 0;
-#pragma omp simd reduction(+ : sum)
-    FOR (index, count) sum += one[index] * other[index];
+    const size whole = count / LANES;
+    Vector sums = {0};
+    FOR (index, whole) sums += ((const Vector *)one)[index] * ((const Vector *)other)[index];
+    float sum = sum_of(sums);
+    for (size index = whole * LANES; index < count; index++) sum += one[index] * other[index];
     return sum;
 }
 
+INLINE Vector chosen(Integers where, Vector one, Vector otherwise) {
+    return (Vector)(((Integers)one & where) | ((Integers)otherwise & ~where));
+}
+
+INLINE Vector larger(Vector one, Vector other) { return chosen(one > other, one, other); }
+
 INLINE float largest(const float *numbers, size count) {
-    float top = -INFINITY;
-#pragma omp simd reduction(max : top)
-    FOR (index, count) top = numbers[index] > top ? numbers[index] : top;
+    const size whole = count / LANES;
+    Vector tops = (Vector){0} - INFINITY;
+    FOR (index, whole) tops = larger(((const Vector *)numbers)[index], tops);
+    UNROLLED (round, __builtin_ctz(LANES)) tops = larger(swapped(tops, 1 << round), tops);
+    float top = tops[0];
+    for (size index = whole * LANES; index < count; index++) top = numbers[index] > top ? numbers[index] : top;
     return top;
 }
 
