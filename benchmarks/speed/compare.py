@@ -5,7 +5,6 @@ import json
 import subprocess
 import sys
 import venv
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -52,8 +51,8 @@ def compare(asked: argparse.Namespace, workload: str, dtype: str) -> None:
         print(f"    {phase:<10}{took:7.1f} s, floor {floor:6.1f} s: {took / floor:.2f} times", flush=True)
     tried = []
     sizes = TRL_MICRO_BATCHES[workload] if asked.trl_micro_batch is None else asked.trl_micro_batch
-    for size, weights in product(sizes, [[], ["--bf16-weights"]] if dtype == "bf16" else [[]]):
-        options = ["--micro-batch", str(size), *weights]
+    for size in sizes:
+        options = ["--micro-batch", str(size), *["--bf16-weights"] * (dtype == "bf16")]  # autocast alone is slower
         tried.append(drive(asked.trl_python or trl_python(), "drive_trl.py", *common, *options))
         sampling = tried[-1]["phases"]["rollout"] / tried[-1]["seconds"]
         print(f"  TRL        {_figures(tried[-1])} with {' '.join(options)}, {sampling:.0%} of it sampling", flush=True)

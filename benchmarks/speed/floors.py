@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+from torch import Tensor
 from transformers import AutoConfig
 
-from greenroom.models.kernels import frozen_linear
+from greenroom.models.kernels import Products, frozen_linear
 from greenroom.models.packing import Query, pack
 
 Episode = tuple[list[int], int]  # its tokens, and how many of them were sampled
@@ -30,10 +31,8 @@ class Machine:
         far_beyond_cache = torch.randn(2**17, 1024)
         for kernel in _KERNELS:
             for rows, depth, width in [(1024, 576, 1536), (1024, 1536, 576), (512, 576, 576)]:
-                layer = frozen_linear(torch.randn(width, depth), None, dtype, kernel)
-                rates.append(
-                    2 * rows * depth * width / _fastest(partial(layer, torch.randn(rows, depth).to(dtype)), 30)
-                )
+                products = _products(kernel, dtype, torch.randn(rows, depth), torch.randn(width, depth))
+                rates += [2 * rows * depth * width / _fastest(each, 30) for each in products]
             layer = frozen_linear(far_beyond_cache, None, torch.float32, kernel)
             reads.append(_fastest(partial(layer, torch.randn(1, 1024)), 5))
         return cls(max(rates), far_beyond_cache.nbytes / min(*reads, _fastest(far_beyond_cache.sum, 5)), dtype.itemsize)
@@ -65,6 +64,15 @@ def floors(model: str, steps: Sequence[Sequence[Episode]], machine: Machine) -> 
         for phase, (work, traffic) in zip(seconds, needs, strict=True):
             seconds[phase] += max(work / machine.flops, traffic / machine.bandwidth)
     return seconds
+
+
+def _products(kernel: str, dtype: torch.dtype, inputs: Tensor, weight: Tensor) -> list[Callable[[], object]]:
+    """Decoding's, and for the compiled kernels also training's. Those take fp32, and round it themselves."""
+    if kernel != "compiled":
+        return [partial(frozen_linear(weight, None, dtype, kernel), inputs.to(dtype))]
+    rounds = dtype == torch.bfloat16
+    packed = frozen_linear(weight, None, torch.float32, kernel, rounds)
+    return [partial(packed, inputs), partial(Products(kernel, rounds).added, None, inputs, weight.T.contiguous())]
 
 
 def _fastest(work: Callable[[], object], tries: int) -> float:
