@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_float, c_int, c_ssize_t, c_void_p
 from functools import cache
 from pathlib import Path
@@ -100,13 +101,18 @@ def _multiplies_rightly(built: ctypes.CDLL) -> bool:
 
 def compile_library(*flags: str) -> ctypes.CDLL:
     sources = sorted(Path(__file__).parent.glob("*.c"))
-    compiling = [*flags, "-fopenmp", "-fPIC", "-fno-math-errno", "-fno-trapping-math", "-c", *map(str, sources)]
+    compiling = [*flags, "-fopenmp", "-fPIC", "-fno-math-errno", "-fno-trapping-math", "-c"]
     # With no OpenMP library, so that it takes torch's: two pools of threads would fight for the cores.
     linking = ["-shared", *(f"{source.stem}.o" for source in sources), "-o", "kernels.so"]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        for command in (compiling, linking):
-            subprocess.run(["gcc", *command], cwd=folder, check=True, capture_output=True, timeout=120)
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda source: _gcc(folder, *compiling, source), sources))
+        _gcc(folder, *linking)
         built = ctypes.CDLL(str(Path(folder) / "kernels.so"))
     for name, arguments in _ARGUMENTS.items():
         getattr(built, name).argtypes, getattr(built, name).restype = arguments, None
     return built
+
+
+def _gcc(folder: str, *arguments: str | Path) -> None:
+    subprocess.run(["gcc", *arguments], cwd=folder, check=True, capture_output=True, timeout=120)

@@ -1,4 +1,4 @@
-"""Products by the kernels of `product.c`. One that `rounds` has its operands in bf16, and its sums still in fp32."""
+"""Products by the kernels of `product.c` and `few_rows.c`. One that `rounds` has its operands in bf16."""
 
 import ctypes
 from collections.abc import Callable
