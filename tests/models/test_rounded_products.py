@@ -36,12 +36,26 @@ class RoundedLinear(torch.autograd.Function):
         return rounded(gradient[0]).T @ inputs[0], for_bias, rounded(gradient) @ weight
 
 
+def mlp_that_keeps_bf16(mlp, inputs):
+    """Its result is from the gates and ups as they are, and its gradient from them as they are kept."""
+
+    def closed(gates, ups):
+        return mlp.down_proj(torch.nn.functional.silu(gates) * ups)
+
+    opened = mlp.gate_proj(inputs), mlp.up_proj(inputs)
+    from_kept = closed(*(rounded(each.detach()) + (each - each.detach()) for each in opened))
+    return closed(*opened).detach() + (from_kept - from_kept.detach())
+
+
 def plain(family, rounds):
     """Log-probs of the whole vocabulary, and the gradient of those of `TOKENS`."""
     model = tiny_model(family)
     model.set_attn_implementation("eager")
-    for layer in linear_layers(model) if rounds else []:
-        layer.forward = partial(RoundedLinear.apply, layer.weight, layer.bias)
+    if rounds:
+        for layer in linear_layers(model):
+            layer.forward = partial(RoundedLinear.apply, layer.weight, layer.bias)
+        for layer in model.model.layers:
+            layer.mlp.forward = partial(mlp_that_keeps_bf16, layer.mlp)
     logprobs = model(TOKENS[None, :-1]).logits[0].log_softmax(-1)
     logprobs.gather(1, TOKENS[1:, None]).sum().backward()
     return logprobs.detach(), gradient(model)

@@ -145,7 +145,7 @@ class ComputeConfig(Section):
     kernels: Literal["auto", "compiled", "onednn", "flash", "torch"] = "auto"
     """Training's kernels. `auto` follows from the hardware and the model's size, as speed.md and gpu.md say."""
     decode_kernels: Literal["auto", "compiled", "onednn", "graphs", "torch"] = "auto"
-    """Sampling's. `compiled`, here too, is Greenroom's own: for fp32 on a CPU, on Linux with gcc."""
+    """Sampling's. `compiled`, here too, is Greenroom's own: for a CPU, on Linux with gcc."""
     micro_batch_tokens: PositiveCount | Auto = "auto"
     """Tokens in one forward and backward pass. A longer episode goes alone, with activation checkpointing."""
     cache_gib: Positive | Auto = "auto"

@@ -1,6 +1,6 @@
-"""A Llama layer over a packed row, in fp32 on the CPU.
+"""A Llama layer over a packed row on the CPU. Its tensors are fp32, also where its products round to bf16.
 
-It stands in for transformers' own. It passes over memory less often, keeps two fifths less for the backward pass, and
+It stands in for transformers' own. It passes over memory less often, keeps half as much for the backward pass, and
 adds its weights' gradients straight to their `.grad`.
 """
 
@@ -59,7 +59,7 @@ class Llama:
         query, key, value, output, gate, up, down = projections(layer)
         whole, angles, attention = hidden_states.squeeze(0), [each[0] for each in position_embeddings], layer.self_attn
 
-        states = list(self._project(self._norm(whole, layer.input_layernorm), query, key, value))
+        states = list(self._project(whole, layer.input_layernorm, query, key, value))
         for index, name in enumerate(["q_norm", "k_norm"]):
             normed = self._norm(states[index], getattr(attention, name)) if hasattr(attention, name) else states[index]
             states[index] = _Rotated.apply(self.rowwise, normed, *angles)
@@ -67,17 +67,23 @@ class Llama:
         attended = greenroom_layout.attend(attention_of(layer), *by_head).transpose(1, 2).reshape(len(whole), -1)
 
         hidden, attended = (whole, attended) if wanted is None else (whole[wanted], attended[wanted])
-        hidden = self._project(attended, output)[0].add_(hidden)
-        opened = self._project(self._norm(hidden, layer.post_attention_layernorm), gate, up)
-        hidden = _Gated.apply(self, down, *opened, *down.parameters())[None] + hidden  # FSDP warns of a view
+        hidden = self._project(attended, None, output)[0].add_(hidden)
+        opened = self._project(hidden, layer.post_attention_layernorm, gate, up)
+        kept = torch.bfloat16 if self.products.rounds and torch.is_grad_enabled() else torch.float32
+        hidden = _Gated.apply(self, down, kept, *opened, *down.parameters())[None] + hidden  # FSDP warns of a view
         return hidden if wanted is None else hidden_states.index_copy(1, wanted, hidden)
 
     def _norm(self, inputs: Tensor, norm: Any) -> Tensor:
         rows = inputs.view(-1, len(norm.weight))
         return _Normed.apply(self.rowwise, rows, norm.weight, norm.variance_epsilon).view_as(inputs)
 
-    def _project(self, inputs: Tensor, *layers: nn.Module) -> Sequence[Tensor]:
-        return _Projected.apply(self.products, layers, inputs, *(each for one in layers for each in one.parameters()))
+    def _project(self, inputs: Tensor, norm: nn.Module | None, *layers: nn.Module) -> Sequence[Tensor]:
+        parameters = (each for one in (norm, *layers) if one is not None for each in one.parameters())
+        return _Projected.apply(self, norm, layers, inputs, *parameters)
+
+
+def _normalized(rowwise: Rowwise, norm: Any, inputs: Tensor) -> Tensor:
+    return inputs if norm is None else rowwise.normalize(inputs, norm.weight, norm.variance_epsilon)
 
 
 def _through(products: Products, layer: Any, inputs: Tensor) -> Tensor:
@@ -113,35 +119,41 @@ def _back_to_weights(products: Products, layer: Any, inputs: Tensor, gradient: T
 
 # These two are given their layers' parameters only so that autograd knows to call `backward`.
 class _Projected(torch.autograd.Function):
+    """Layers with one input, after its norm if it has one. That is worked out again rather than kept."""
+
     @staticmethod
-    def forward(ctx: Any, products: Products, layers: Sequence[nn.Module], inputs: Tensor, *_: Tensor) -> Any:
+    def forward(ctx: Any, llama: Llama, norm: Any, layers: Sequence[nn.Module], inputs: Tensor, *_: Tensor) -> Any:
         ctx.save_for_backward(inputs)
-        ctx.fixed = products, layers
-        return tuple(_through(products, layer, inputs) for layer in layers)
+        ctx.fixed = llama.products, llama.rowwise, norm, layers
+        normed = _normalized(llama.rowwise, norm, inputs)
+        return tuple(_through(llama.products, layer, normed) for layer in layers)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        (products, layers), (inputs,) = ctx.fixed, ctx.saved_tensors
+        (products, rowwise, norm, layers), (inputs,) = ctx.fixed, ctx.saved_tensors
+        normed = _normalized(rowwise, norm, inputs)
         for layer, gradient in zip(layers, gradients, strict=True):
-            _back_to_weights(products, layer, inputs, gradient)
-        for_inputs = _back_to_inputs(products, layers, gradients) if ctx.needs_input_grad[2] else None
-        return None, None, for_inputs, *(None for _ in ctx.needs_input_grad[3:])
+            _back_to_weights(products, layer, normed, gradient)
+        back = [_back_to_inputs(products, layers, gradients)]
+        if norm is not None:
+            back = rowwise.normalize_back(*back, inputs, norm.weight, norm.variance_epsilon)
+        return None, None, None, *back, *(None for _ in ctx.needs_input_grad[3 + len(back) :])
 
 
 class _Gated(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, llama: Llama, layer: nn.Module, gates: Tensor, ups: Tensor, *_: Tensor) -> Tensor:
-        ctx.save_for_backward(gates, ups)
+    def forward(ctx: Any, llama: Llama, layer: Any, kept: torch.dtype, gates: Tensor, ups: Tensor, *_: Tensor) -> Any:
+        ctx.save_for_backward(gates.to(kept), ups.to(kept))
         ctx.fixed = llama, layer
         return _through(llama.products, layer, llama.rowwise.gate(gates, ups))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        llama, layer = ctx.fixed
+        (llama, layer), opened = ctx.fixed, [each.float() for each in ctx.saved_tensors]
         for_gated = _back_to_inputs(llama.products, [layer], [gradient])
-        for_gates, for_ups, gated = llama.rowwise.gate_back(for_gated, *ctx.saved_tensors)
+        for_gates, for_ups, gated = llama.rowwise.gate_back(for_gated, *opened)
         _back_to_weights(llama.products, layer, gated, gradient)
-        return None, None, for_gates, for_ups, *(None for _ in ctx.needs_input_grad[4:])
+        return None, None, None, for_gates, for_ups, *(None for _ in ctx.needs_input_grad[5:])
 
 
 class _Normed(torch.autograd.Function):

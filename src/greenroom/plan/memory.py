@@ -23,7 +23,7 @@ GIB = 2**30
 _FP32 = 4
 _RUNTIME_BYTES = GIB // 2  # Python and its libraries, or CUDA's context
 _KEPT_PER_WIDTH = 1.2  # numbers kept for the backward pass, per input and output of a linear layer
-_KEPT_BY_OUR_LLAMA = 0.75  # the same in `models/llama.py`, with the few holes that it leaves
+_KEPT_BY_OUR_LLAMA = {"fp32": 0.72, "bf16": 0.6}  # the same in `models/llama.py`, with the holes that it leaves
 _LOGIT_COPIES = 2
 _HEAP_HOLES = 1.5  # glibc can't give a freed tensor's place to another of the same size
 
@@ -78,7 +78,7 @@ class Footprint:
     actor: ModelSize
     critic: ModelSize | None
     device: torch.device
-    rounds: bool  # bf16 is only within products and the sampler's weights
+    rounds: bool  # the compiled products round to bf16, and what passes between them is fp32
     longest_prompt: int
     longest_sequence: int
     reward_bytes: int
@@ -149,7 +149,7 @@ class Footprint:
 
     def _kept(self, size: ModelSize) -> float:
         """The numbers that a token keeps for the backward pass."""
-        return size.widths * (_KEPT_BY_OUR_LLAMA if self._runs_as_llama(size) else _KEPT_PER_WIDTH)
+        return size.widths * (_KEPT_BY_OUR_LLAMA[self.config.dtype] if self._runs_as_llama(size) else _KEPT_PER_WIDTH)
 
     def _training(self, size: ModelSize, role: RoleConfig, row_tokens: int) -> int:
         rollout = self.config.rollout
