@@ -167,13 +167,16 @@ def test_attention_and_its_gradients_on_any_tree(built, seed):
 @pytest.mark.parametrize("window", [None, 9])
 def test_attention_over_the_cache_reads_only_what_was_written(built, width, window):
     torch.manual_seed(0)
-    positions, layer = torch.tensor([0, 4, 37]), Layer(None, 0.3, window, None)
+    sequences, layer = torch.tensor([[0, 0, 0], [33, 1, 0], [37, 1, 31]]), Layer(None, 0.3, window, None)
+    positions = sequences[:, 0]
     query, new, cached = torch.randn(3, 2, 3, width), torch.randn(2, 3, 2, width), torch.randn(2, 3, 2, 40, width)
     for slot, position in enumerate(positions):
         cached[:, slot, :, position:] = torch.nan
+    cached[:, 2, :, :31] = torch.nan  # it has these in common with its twin
     found, stores = torch.empty_like(query), cached.flatten(3).flatten(1, 2)
-    how = positions.data_ptr(), settings(layer, width), rooms((3, 40))
+    how = sequences.data_ptr(), settings(layer, width), rooms((3, 40))
     built.attend_cached(found.flatten(1), query.flatten(1), *new.flatten(2), *stores, *how)
+    cached[:, 2, :, :31] = cached[:, 1, :, :31]
     for slot, position in enumerate(positions):
         assert torch.equal(cached[:, slot, :, position], new[:, slot])
         keys, values = cached[:, slot, :, : position + 1][:, :, -(window or 40) :].double()

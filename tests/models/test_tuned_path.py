@@ -126,9 +126,9 @@ def test_decoding_equals_the_stock_model_as_sequences_come_and_go(family, change
     assert policy.tuned == (family in TUNED)
     scrambled(policy.module)
     draw = random.Random(0)
-    waiting, live = forest(0, 12), []
+    waiting, live = [each for index, each in enumerate(forest(0, 12)) for _ in range(3 if index < 2 else 1)], []
     with decoding(policy, slots=4, capacity=40) as decoder:
-        for turn in range(14):
+        for turn in range(22):
             logits = [decoder.extend([each[-1] for each in live])] if live else []
             if admitted := waiting[: 4 - len(live)]:
                 logits.append(decoder.admit(admitted))

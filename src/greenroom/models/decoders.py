@@ -101,6 +101,19 @@ class LlamaDecoder(TunedDecoder):
     def __init__(self, built: ctypes.CDLL, policy: PolicyNetwork, slots: int, capacity: int) -> None:
         super().__init__(policy, slots, capacity)
         self._compiled_step = LlamaStep(built, policy.backbone, self.cache, policy.compute.products.rounds)
+        self._beginnings: list[tuple[int, ...]] = []
+
+    @torch.inference_mode()
+    def admit(self, sequences: Sequence[Sequence[int]]) -> Tensor:
+        self._beginnings += map(tuple, sequences)
+        self._compiled_step.pair_up(self._beginnings)
+        return super().admit(sequences)
+
+    @torch.inference_mode()
+    def keep(self, slots: Sequence[int]) -> None:
+        self._beginnings = [self._beginnings[slot] for slot in slots]
+        self._compiled_step.pair_up(self._beginnings)
+        super().keep(slots)
 
     def _step(self, tokens: Tensor, positions: Tensor) -> Tensor:
         return self._compiled_step(tokens, positions)

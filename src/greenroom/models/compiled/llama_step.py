@@ -1,7 +1,7 @@
 """A Llama's decode step as a list of kernel calls, made once. transformers' layers would add half as much again."""
 
 import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -27,7 +27,7 @@ class LlamaStep:
         config, self._width = backbone.config, backbone.layers[0].self_attn.head_dim
         queries, keys = config.num_attention_heads * self._width, config.num_key_value_heads * self._width
         self._views: dict[tuple[int, int], Matrix] = {}
-        self._positions = torch.zeros(cache.slots, dtype=torch.long)
+        self._sequences = torch.zeros(cache.slots, 3, dtype=torch.long)  # as in attention.c
         self._rooms = Matrix.of(rooms((queries // keys, cache.capacity)))
         self._hidden, self._normed = self._buffers(config.hidden_size, config.hidden_size)
         self._angles = self._buffers(self._width, self._width)
@@ -42,7 +42,7 @@ class LlamaStep:
         live = len(tokens)
         if positions.max() >= self._cache.capacity:
             raise IndexError("a sequence has outgrown its slot")
-        self._hidden[:live], self._positions[:live] = self._backbone.embed_tokens(tokens), positions
+        self._hidden[:live], self._sequences[:live, 0] = self._backbone.embed_tokens(tokens), positions
         for buffer, angles in zip(self._angles, self._backbone.rotary_emb(self._hidden, positions[None]), strict=True):
             buffer[:live] = angles[0]
         for view in self._views.values():
@@ -50,6 +50,12 @@ class LlamaStep:
         for call in self._calls:
             call()
         return self._normed[:live]
+
+    def pair_up(self, beginnings: Sequence[tuple[int, ...]]) -> None:
+        """Live sequences that began alike all read that part of the cache in the first one's slot."""
+        firsts: dict[tuple[int, ...], int] = {}
+        twins = [(firsts.setdefault(each, slot), len(each)) for slot, each in enumerate(beginnings)]
+        self._sequences[: len(twins), 1:] = torch.tensor(twins).view(len(twins), 2)
 
     def _attention(self, layer: Any) -> Iterator[Call]:
         built, live, (*inward, outward) = self._built, self._live, projections(layer)[:4]
@@ -63,7 +69,7 @@ class LlamaStep:
         yield partial(built.rotate, *map(live, (turned, turned, *self._angles)), 1)
         attention, by_head = attention_of(layer), keys.view(self._cache.slots, -1, 1, self._width)
         stores = [Matrix.of(each.flatten(2).flatten(0, 1)) for each in self._cache.stores(attention, by_head, by_head)]
-        how = self._positions.data_ptr(), settings(attention, self._width), self._rooms
+        how = self._sequences.data_ptr(), settings(attention, self._width), self._rooms
         yield partial(built.attend_cached, *map(live, (self._attended, queries, keys, values)), *stores, *how)
         yield self._linear(self._hidden, self._attended, outward, add=True)
 
