@@ -3,6 +3,7 @@
 import platform
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -97,3 +98,16 @@ def test_freed_memory_is_kept_only_while_a_run_lasts(limit):
     script = [sys.executable, "-c", HEAP, heap.__file__, limit]
     done = subprocess.run(script, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs Linux's huge pages")
+@pytest.mark.parametrize("share", [0.5, 0.95, 3])
+def test_a_heap_of_any_size_gets_huge_pages(share):
+    if not heap._address_space_is_free() or not heap._glibc():
+        pytest.skip("nothing is reserved here")
+    script = f"""
+import runpy, psutil
+runpy.run_path({heap.__file__!r})["for_training"](int({share} * psutil.virtual_memory().total))
+assert " hg" in open("/proc/self/smaps").read()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

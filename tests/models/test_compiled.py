@@ -200,7 +200,7 @@ def test_what_is_not_finite_stays_so(built, spoilt):
     [row] = pack([Query([1, 2, 3], [2])], 3)
     attended = CompiledLayout(built, row).attend(Layer(None, 1.0, None, None), states * spoilt, states, states)
     gated = CompiledRowwise(built).gate(states[0, 0] * spoilt, states[0, 0])
-    masses = CompiledRowwise(built).summarize(torch.tensor([[0, spoilt, 1]]))[1]
+    masses = CompiledRowwise(built).summarize(torch.zeros(19, 19).fill_diagonal_(spoilt))[1]
     assert not any(each.isfinite().any() for each in (attended, gated, masses))
 
 
@@ -228,3 +228,19 @@ def test_products_are_right_where_the_kernels_fail_to_compile(monkeypatch, tmp_p
     for found in (decoded, kernels.Products("compiled").linear(inputs, weight, None)):
         assert relative_error(found, linear(inputs, weight)) < 1e-6
     assert not library.has_compiler() and "did not compile" in caplog.text
+
+
+@pytest.mark.parametrize("kernel", ["multiply", "pack_whole", "multiply_few"])
+@pytest.mark.parametrize("rounded", [False, True])
+def test_kernels_that_were_built_wrongly_are_not_used(monkeypatch, caplog, kernel, rounded):
+    built = library.library()
+    right = getattr(built, kernel)
+
+    def wrong(out, *others):
+        right(out, *others)
+        if bool(others[-2].data if kernel == "multiply_few" else others[-1]) == rounded:
+            getattr(out, "keeps_alive", out)[0] = 0
+
+    monkeypatch.setattr(built, kernel, wrong)
+    monkeypatch.setattr(library, "compile_library", lambda *_: built)
+    assert library.library.__wrapped__() is None and "trial product was wrong" in caplog.text

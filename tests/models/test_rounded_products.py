@@ -13,6 +13,7 @@ from greenroom.models.kernels import Products, linear_layers
 from greenroom.models.networks import Compute, PolicyNetwork
 from greenroom.models.packing import Query, pack
 from greenroom.models.probe import choose_path
+from greenroom.rollout.vllm.weights import as_checkpoint
 
 pytestmark = pytest.mark.skipif(not has_compiler(), reason="needs gcc on Linux")
 
@@ -91,3 +92,19 @@ def test_a_run_repeats_exactly_and_its_sampler_agrees_with_its_learner(llama, se
 
     first = figures()
     assert first == figures() and first[0][0] < 1e-3
+
+
+def test_the_sampler_has_an_adapter_that_has_been_trained(llama):
+    loop = loop_for(llama, {**COMPILED, "dtype": "bf16", "actor.lora": {"rank": 2}, "critic.warmup_steps": 0})
+    before = loop.actor.score([(TOKENS.tolist(), 1)])
+    torch.manual_seed(0)
+    for tensor in loop.actor.network.adapter.tensors.values():
+        tensor.data.normal_(std=0.1)
+    moved = (torch.tensor(loop.actor.score([(TOKENS.tolist(), 1)])) - torch.tensor(before)).abs().mean()
+    assert loop.step(1).metrics["actor/logprob_gap"] < moved / 20
+
+
+def test_a_server_is_sent_bf16(llama):
+    actor = loop_for(llama, {**COMPILED, "dtype": "bf16"}).actor
+    sent = as_checkpoint(dict(actor.weights()), actor.network)
+    assert {each.dtype for each in sent.values() if each.ndim == 2} == {torch.bfloat16}

@@ -35,7 +35,7 @@ def build_engine(plan: Plan, actor: Actor, world: World) -> Engine:
 
 
 def _inference_copy(plan: Plan) -> PolicyNetwork:
-    """A whole model whose linear layers are in the compute type, as autocast gives them to the learner."""
+    """A whole model whose linear layers are in the type that autocast gives the learner, or fp32 without it."""
     model = owned(load_policy(plan.config.model)).requires_grad_(False).to(plan.compute.device)
     network = PolicyNetwork(model, plan.compute)
     if plan.config.compute.forward == "auto":

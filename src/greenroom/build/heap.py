@@ -10,7 +10,7 @@ import psutil
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _NEVER, _USUAL_MMAP_MAX = -1, 65536
 _SMALL, _LARGE = 2**17, 2**25  # glibc's own threshold moves between these
-_MARGIN = 1.25  # a peak is an estimate, and address space that is never touched costs nothing
+_MARGIN = 1.25  # a peak is an estimate
 _OVERCOMMIT = Path("/proc/sys/vm/overcommit_memory")
 
 
@@ -22,7 +22,8 @@ def for_loading() -> None:
 def for_training(peak_bytes: int) -> None:
     """Freed blocks are kept, and the heap grows in huge pages, which cost a fifth as much to touch."""
     _set(kept_below=_LARGE, spare=_NEVER)
-    size = ctypes.c_size_t(max(int(peak_bytes * _MARGIN) - psutil.Process().memory_info().rss, 0))
+    reach = min(int(peak_bytes * _MARGIN), psutil.virtual_memory().total)  # the system would refuse more
+    size = ctypes.c_size_t(max(reach - psutil.Process().memory_info().rss, 0))
     if (libc := _glibc()) and hasattr(mmap, "MADV_HUGEPAGE") and _address_space_is_free():
         libc.mallopt(_M_MMAP_MAX, 0)  # so that this block is the heap's, and stays so when it is freed
         libc.malloc.restype = ctypes.c_void_p

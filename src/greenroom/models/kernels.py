@@ -8,7 +8,7 @@ PyTorch also ships, does better at both, but only through private operators. The
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ _SMALLEST_WEIGHT = 2**16  # below this, a special kernel's cost per call outweig
 _DECODE_ROWS = 16  # a hint for the packed layout; any number of rows works with it
 
 
+@cache
 def has_onednn() -> bool:
     operators = ("_linear_pointwise", "_reorder_linear_weight", "_is_mkldnn_bf16_supported")
     return (
@@ -64,7 +65,7 @@ class Products:
             return multiply(built, total, left, right, self.rounds)
         if not special and total is not None and total.dtype == right.dtype:
             return total.addmm_(left, right)
-        product = _onednn(left, right.T) if special and self.kernel == "onednn" else left @ right
+        product = _onednn(left, right.T) if special and has_onednn() else left @ right
         return product if total is None else total.add_(product)
 
     def is_special(self, left: Tensor, right: Tensor) -> bool:

@@ -119,7 +119,7 @@ def _back_to_weights(products: Products, layer: Any, inputs: Tensor, gradient: T
 
 # These two are given their layers' parameters only so that autograd knows to call `backward`.
 class _Projected(torch.autograd.Function):
-    """Layers with one input, after its norm if it has one. That is worked out again rather than kept."""
+    """Layers with one input, and maybe a norm before them. The normed input is worked out again, not kept."""
 
     @staticmethod
     def forward(ctx: Any, llama: Llama, norm: Any, layers: Sequence[nn.Module], inputs: Tensor, *_: Tensor) -> Any:

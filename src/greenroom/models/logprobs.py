@@ -33,6 +33,7 @@ class Projection:
         """Parts of the weight and the bias, in the compute type. They give the logits up to a constant per row."""
         weight, bias = self.weight.detach(), None if self.bias is None else self.bias.detach().to(self.dtype)
         # GPT-2's logits lie near -100, where bf16 moves in steps of 0.5. Softmax ignores a shift, so centre them.
+        # Products that round keep their sums in fp32, and do better with a checkpoint's bf16 weights as they are.
         centre = weight.mean(0) if self.dtype != torch.float32 and self.softcap is None else None
         for start in range(0, len(weight), width):
             words = slice(start, min(start + width, len(weight)))

@@ -74,7 +74,7 @@ def choose_decode_kernels(setting: str, device: torch.device, dtype: str, parame
 def settled_compute(config: ComputeConfig, device: torch.device, dtype: str) -> Compute:
     assert config.micro_batch_tokens != "auto"
     kernels, graphs = config.kernels, config.decode_kernels == "graphs"
-    rounds = kernels == "compiled" and dtype == "bf16"
+    rounds = kernels == "compiled" and dtype == "bf16"  # they are chosen for bf16 only if `rounds_in_products`
     ours = rounds or (kernels == "compiled" and _is_amd())
     return Compute(
         device,

@@ -85,12 +85,12 @@ class Footprint:
     ranks: int
 
     @property
-    def activations(self) -> str:
+    def activation_dtype(self) -> str:
         return "fp32" if self.rounds else self.config.dtype
 
     @property
     def number_bytes(self) -> int:
-        return DTYPES[self.activations].itemsize
+        return DTYPES[self.activation_dtype].itemsize
 
     def micro_batch_tokens(self, memory: int) -> int:
         """Each micro-batch reads its prompts again, so a larger one is faster. LoRA is for where memory is short."""

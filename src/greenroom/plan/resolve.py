@@ -148,7 +148,7 @@ def _fit_to_machine(config: Config, footprint: Footprint, sharers: int) -> dict[
     memory = hardware.total_memory(device) // (sharers if device.type == "cpu" else 1)
     tokens = footprint.micro_batch_tokens(memory) if asked.micro_batch_tokens == "auto" else asked.micro_batch_tokens
     cache_gib = footprint.cache_gib(memory) if asked.cache_gib == "auto" else asked.cache_gib
-    dtype, parameters = footprint.activations, footprint.actor.parameters
+    dtype, parameters = footprint.activation_dtype, footprint.actor.parameters
     kernels = hardware.choose_kernels(asked.kernels, device, dtype, parameters)
     decode_kernels = hardware.choose_decode_kernels(asked.decode_kernels, device, dtype, parameters)
     if (asked.kernels == "compiled" != kernels) or (asked.decode_kernels == "compiled" != decode_kernels):

@@ -1,4 +1,4 @@
-"""Builds the C files beside this one, and describes tensors to them."""
+"""Builds the C files beside this one."""
 
 import ctypes
 import logging
@@ -13,39 +13,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+
+from greenroom.models.compiled.linear import PackedLinear, multiply
+from greenroom.models.compiled.matrix import Matrix
 
 log = logging.getLogger(__name__)
 
 _FLAGS = ("-O2", "-march=native")
-
-
-class Matrix(ctypes.Structure):
-    """As in matrix.h. A kernel takes a tensor in its place."""
-
-    _fields_ = [("data", c_void_p)] + [(name, c_ssize_t) for name in ("rows", "columns", "row_step", "column_step")]
-
-    @classmethod
-    def of(cls, tensor: Tensor | None, any_steps: bool = False) -> "Matrix":
-        if tensor is None:
-            return cls()
-        rows = tensor[None] if tensor.ndim == 1 else tensor
-        if rows.dtype is not torch.float32 or not rows.is_cpu or rows.ndim != 2:
-            raise ValueError(f"expected an fp32 matrix on the CPU, got {tensor.type()} {list(tensor.shape)}")
-        if not any_steps and rows.stride(1) != 1 and rows.shape[1] > 1:
-            raise ValueError("expected a matrix whose columns are neighbours in memory")
-        matrix = cls(rows.data_ptr(), *rows.shape, *rows.stride())
-        matrix.keeps_alive = rows.detach()  # the memory itself, which a parameter may swap for other
-        return matrix
-
-    @classmethod
-    def operand(cls, tensor: Tensor) -> "Matrix":
-        """Of a product, which reads it by rows or by columns."""
-        return cls.of(tensor if 1 in tensor.stride() else tensor.clone(memory_format=torch.contiguous_format), True)
-
-    @classmethod
-    def from_param(cls, given: "Matrix | Tensor | None") -> "Matrix":
-        return given if isinstance(given, Matrix) else cls.of(given)
 
 
 class Settings(ctypes.Structure):
@@ -91,12 +65,11 @@ def library() -> ctypes.CDLL | None:
 
 
 def _multiplies_rightly(built: ctypes.CDLL) -> bool:
-    """A model's start-up check can't tell, since its stock forward pass has these products too."""
+    """A model's start-up check can't tell: its stock forward pass has these products too, and it never rounds."""
     left = torch.arange(41 * 300, dtype=torch.float32).view(41, 300) % 7  # so that the sums are exact
-    found = left.new_empty(2, 41, 41)
-    for rounds in (False, True):
-        built.multiply(found[int(rounds)], left, Matrix.operand(left.T), False, rounds)
-    return bool((found == left.double() @ left.double().T).all())
+    found = [multiply(built, None, left, left.T, rounds) for rounds in (False, True)]
+    found += [PackedLinear(built, left, None, rounds)(left) for rounds in (False, True)]
+    return all(torch.equal(each.double(), left.double() @ left.double().T) for each in found)
 
 
 def compile_library(*flags: str) -> ctypes.CDLL:

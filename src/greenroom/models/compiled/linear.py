@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from greenroom.models.compiled.library import Matrix
+from greenroom.models.compiled.matrix import Matrix
 
 
 def multiply(built: ctypes.CDLL, total: Tensor | None, left: Tensor, right: Tensor, rounds: bool) -> Tensor:

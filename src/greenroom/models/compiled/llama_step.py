@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from greenroom.models.cache import Cache
 from greenroom.models.compiled.attention import rooms, settings
-from greenroom.models.compiled.library import Matrix
 from greenroom.models.compiled.linear import PackedLinear
+from greenroom.models.compiled.matrix import Matrix
 from greenroom.models.kernels import side_by_side
 from greenroom.models.llama import attention_of, projections
 from greenroom.models.lora import merged_weights

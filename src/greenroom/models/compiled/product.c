@@ -21,7 +21,7 @@ INLINE void multiply_strips(Matrix out, Matrix left, const float *panels, int ad
             cells_along(room, DEPTH, strip, rounds);
         else if (strip.rows < STRIP)
             cells_across(room, STRIP, transposed(strip), rounds);
-        else
+        else /* the same, with a width that the compiler knows */
             cells_across(room, STRIP, (Matrix){strip.data, strip.columns, STRIP, strip.column_step, 1}, rounds);
         FOR (panel, count) {
             for (size row = 0; row < results.rows; row += ROWS) {

@@ -1,0 +1,35 @@
+"""Tensors, as the kernels in C take them."""
+
+import ctypes
+from ctypes import c_ssize_t, c_void_p
+
+import torch
+from torch import Tensor
+
+
+class Matrix(ctypes.Structure):
+    """As in matrix.h. A kernel takes a tensor in its place."""
+
+    _fields_ = [("data", c_void_p)] + [(name, c_ssize_t) for name in ("rows", "columns", "row_step", "column_step")]
+
+    @classmethod
+    def of(cls, tensor: Tensor | None, any_steps: bool = False) -> "Matrix":
+        if tensor is None:
+            return cls()
+        rows = tensor[None] if tensor.ndim == 1 else tensor
+        if rows.dtype is not torch.float32 or not rows.is_cpu or rows.ndim != 2:
+            raise ValueError(f"expected an fp32 matrix on the CPU, got {tensor.type()} {list(tensor.shape)}")
+        if not any_steps and rows.stride(1) != 1 and rows.shape[1] > 1:
+            raise ValueError("expected a matrix whose columns are neighbours in memory")
+        matrix = cls(rows.data_ptr(), *rows.shape, *rows.stride())
+        matrix.keeps_alive = rows.detach()  # the memory itself, which a parameter may swap for other
+        return matrix
+
+    @classmethod
+    def operand(cls, tensor: Tensor) -> "Matrix":
+        """Of a product, which reads it by rows or by columns."""
+        return cls.of(tensor if 1 in tensor.stride() else tensor.clone(memory_format=torch.contiguous_format), True)
+
+    @classmethod
+    def from_param(cls, given: "Matrix | Tensor | None") -> "Matrix":
+        return given if isinstance(given, Matrix) else cls.of(given)
