@@ -10,7 +10,7 @@ INLINE float inverse_rms(const float *inputs, size width, float epsilon) {
 
 /* A row that is wider than `weight` holds several heads. */
 void normalize(Matrix out, Matrix inputs, Matrix weight, float epsilon) {
-#pragma omp parallel for if (out.rows > FEW_ROWS)
+#pragma omp parallel for schedule(guided, 8) if (out.rows > FEW_ROWS)
     FOR (row, out.rows)
         for (size head = 0; head < out.columns; head += weight.columns) {
             const float *input = at(inputs, row, head), scale = inverse_rms(input, weight.columns, epsilon);
@@ -23,7 +23,7 @@ void normalize_back(
     Matrix for_inputs, Matrix for_weight, Matrix gradient, Matrix inputs, Matrix weight, float epsilon
 ) {
     const size width = inputs.columns;
-#pragma omp parallel for
+#pragma omp parallel for schedule(guided)
     FOR (run, for_weight.rows)
         for (size row = inputs.rows * run / for_weight.rows; row < inputs.rows * (run + 1) / for_weight.rows; row++) {
             const float *input = at(inputs, row, 0), *pull = at(gradient, row, 0);
@@ -41,7 +41,7 @@ void normalize_back(
 /* RoPE on each head of a row, in place or not. A `direction` of -1 turns back. */
 void rotate(Matrix out, Matrix inputs, Matrix cosines, Matrix sines, float direction) {
     const size half = cosines.columns / 2;
-#pragma omp parallel for if (out.rows > FEW_ROWS)
+#pragma omp parallel for schedule(guided, 8) if (out.rows > FEW_ROWS)
     FOR (row, out.rows)
         for (size head = 0; head < out.columns; head += 2 * half) {
             const float *input = at(inputs, row, head), *cosine = at(cosines, row, 0), *sine = at(sines, row, 0);
@@ -56,7 +56,7 @@ void rotate(Matrix out, Matrix inputs, Matrix cosines, Matrix sines, float direc
 INLINE float sigmoid(float x) { return 1 / (1 + exponential(-x)); }
 
 void gate(Matrix out, Matrix gates, Matrix ups) {
-#pragma omp parallel for
+#pragma omp parallel for schedule(guided)
     FOR (row, out.rows)
         EACH (column, out.columns) {
             const float gate = at(gates, row, 0)[column];
@@ -66,7 +66,7 @@ void gate(Matrix out, Matrix gates, Matrix ups) {
 
 /* `gradient` becomes that of the gates, and `out` is what `gate` gave. */
 void gate_back(Matrix gradient, Matrix for_ups, Matrix out, Matrix gates, Matrix ups) {
-#pragma omp parallel for
+#pragma omp parallel for schedule(guided)
     FOR (row, out.rows)
         EACH (column, out.columns) {
             const float gate = at(gates, row, 0)[column], up = at(ups, row, 0)[column],
@@ -80,7 +80,7 @@ void gate_back(Matrix gradient, Matrix for_ups, Matrix out, Matrix gates, Matrix
 
 /* Takes each row's largest off it. The rows of `summary` get that, the sum of odds, and that of odds times logits. */
 void summarize(Matrix summary, Matrix logits) {
-#pragma omp parallel for
+#pragma omp parallel for schedule(guided)
     FOR (row, logits.rows) {
         float *each = at(logits, row, 0), top = largest(each, logits.columns), mass = 0, moment = 0;
 #pragma omp simd reduction(+ : mass, moment)
@@ -94,7 +94,7 @@ void summarize(Matrix summary, Matrix logits) {
 
 /* The other three have a number for each row. `slopes` may be null. */
 void weigh_probs(Matrix out, Matrix logits, Matrix offsets, Matrix levels, Matrix slopes) {
-#pragma omp parallel for
+#pragma omp parallel for schedule(guided)
     FOR (row, out.rows) {
         const float offset = offsets.data[row], level = levels.data[row], slope = slopes.data ? slopes.data[row] : 0;
         EACH (column, out.columns) {
