@@ -15,15 +15,15 @@ void pack_whole(Matrix panels, Matrix right, int rounds) {
 }
 
 /* Each group of rows fetches its share of the panel that comes next. */
-INLINE void multiply_panel(Matrix out, Matrix cells, float *panel, int add, int rounds) {
-    const size groups = parts(out.rows, TALLEST), floats = cells.columns * PANEL, share = floats / groups;
+INLINE void multiply_panel(Matrix out, Matrix cells, const float *panel, int add, int rounds) {
+    const size groups = parts(out.rows, TALLEST), floats = cells.columns * PANEL;
     for (size group = 0, row = 0, count; group < groups; group++, row += count) {
         count = (out.rows - row) / (groups - group);
-        Ahead next = {dense(panel + floats + group * share, 1, share), 2 * PANEL, parts(2 * PANEL, groups), 0};
+        const Ahead next = {.stream = panel + floats + floats * group / groups, .pace = parts(PANEL, groups)};
         UNROLLED (fewer, TALLEST)
             if (count == TALLEST - fewer) {
                 const Matrix left = {at(cells, row, 0), TALLEST - fewer, cells.columns, cells.row_step, 1};
-                tile(rows_of(out, row, count), left, panel, add, rounds, &next);
+                tile(rows_of(out, row, count), left, panel, add, rounds, next);
             }
     }
 }

@@ -14,7 +14,7 @@ INLINE void multiply_strips(Matrix out, Matrix left, const float *panels, int ad
     for (size first = 0; first < out.rows; first += STRIP) {
         const Matrix results = rows_of(out, first, STRIP), strip = rows_of(left, first, STRIP);
         const Matrix following = rows_of(left, first + STRIP, STRIP);
-        Ahead next = {by_rows ? following : transposed(following), LINE, LINE, 0};
+        Walk next = {by_rows ? following : transposed(following), 0};
         if (following.rows <= 0) next.rest.rows = 0;
         if (strip.rows < STRIP) memset(room, 0, sizeof room);
         if (by_rows)
@@ -28,7 +28,7 @@ INLINE void multiply_strips(Matrix out, Matrix left, const float *panels, int ad
                 const Matrix cells = by_rows ? (Matrix){room + row * DEPTH, ROWS, depth, DEPTH, 1}
                                              : (Matrix){room + row, ROWS, depth, 1, STRIP};
                 const Matrix sums = columns_of(rows_of(results, row, ROWS), panel * PANEL, PANEL);
-                tile(sums, cells, panels + panel * PANEL * depth, add, rounds, &next);
+                tile(sums, cells, panels + panel * PANEL * depth, add, rounds, (Ahead){.walks = 1, .walk = &next});
             }
         }
     }

@@ -4,26 +4,27 @@
 
 #define ROWS (LANES == 16 ? 12 : 6) /* their sums take three quarters of the registers */
 
-/* Memory that is fetched while tiles are computed, a little at a time. All at once, it would hold them up. */
+/* Memory is fetched a little at each place of a tile. All at once, it would hold the tile up. */
 typedef struct {
-    Matrix rest;
-    size reach, pace, column; /* floats to fetch, floats to move on by, and where in the first row */
+    Matrix rest; /* from `column` of its first row on */
+    size column;
+} Walk;
+
+typedef struct {
+    int walks; /* or else it streams, by `pace` floats a place */
+    Walk *walk;
+    const float *stream;
+    size pace;
 } Ahead;
 
-INLINE void fetch_next(Ahead *ahead) {
-    Matrix *rest = &ahead->rest;
+INLINE void fetch_line(Walk *walk) {
+    Matrix *rest = &walk->rest;
     if (rest->rows <= 0) return;
-    fetch(rest->data + least(ahead->column, rest->columns - 1), ahead->reach);
-    if (ahead->column < rest->columns - 1)
-        ahead->column += ahead->pace;
+    fetch(rest->data + least(walk->column, rest->columns - 1), 1);
+    if (walk->column < rest->columns - 1)
+        walk->column += LINE;
     else
-        rest->data += rest->row_step, rest->rows--, ahead->column = 0;
-}
-
-INLINE void accumulate(Vector sums[ROWS][2], Matrix left, const float *panel, size place, int rounds) {
-    const Vector *right = (const Vector *)(panel + place * PANEL);
-    UNROLLED (row, left.rows)
-        UNROLLED (half, 2) sums[row][half] = plus_product(sums[row][half], right[half], at(left, row, place), rounds);
+        rest->data += rest->row_step, rest->rows--, walk->column = 0;
 }
 
 static __attribute__((noinline)) void store_ragged(Matrix out, const float *sums, int add) {
@@ -32,15 +33,22 @@ static __attribute__((noinline)) void store_ragged(Matrix out, const float *sums
             at(out, row, 0)[column] = (add ? at(out, row, 0)[column] : 0) + sums[row * PANEL + column];
 }
 
-/* `left` is cells. Its rows and `rounds` are constants wherever this is inlined. `out` may have fewer rows. */
-INLINE void tile(Matrix out, Matrix left, const float *panel, int add, int rounds, Ahead *ahead) {
+/* `left` is cells. Its rows, `rounds` and `ahead.walks` are constants wherever this is inlined. `out` may have fewer
+ * rows.
+ */
+INLINE void tile(Matrix out, Matrix left, const float *panel, int add, int rounds, Ahead ahead) {
     Vector sums[ROWS][2] = {0};
     UNROLLED (row, left.rows) __builtin_prefetch(at(out, row, 0), 1), __builtin_prefetch(at(out, row, PANEL - 1), 1);
-    for (size place = 0; place + 1 < left.columns; place += 2) {
-        fetch_next(ahead);
-        UNROLLED (next, 2) accumulate(sums, left, panel, place + next, rounds);
+#pragma GCC unroll 4 /* unrolled by hand, it gets worse registers, and a third less speed with AVX2 */
+    for (size place = 0; place < left.columns; place++, panel += PANEL, ahead.stream += ahead.pace) {
+        const Vector *right = (const Vector *)panel;
+        if (!ahead.walks) fetch(ahead.stream, PANEL);
+        if (ahead.walks && place % 2 == 0) fetch_line(ahead.walk);
+        UNROLLED (row, left.rows)
+            UNROLLED (half, 2)
+                sums[row][half] =
+                    plus_product(sums[row][half], right[half], at(left, row, 0) + place * left.column_step, rounds);
     }
-    if (left.columns % 2) accumulate(sums, left, panel, left.columns - 1, rounds);
     Vector ragged[ROWS][2];
     const int whole = out.columns == PANEL && out.rows == left.rows;
     UNROLLED (row, left.rows)
