@@ -33,9 +33,7 @@ static __attribute__((noinline)) void store_ragged(Matrix out, const float *sums
             at(out, row, 0)[column] = (add ? at(out, row, 0)[column] : 0) + sums[row * PANEL + column];
 }
 
-/* `left` is cells. Its rows, `rounds` and `ahead.walks` are constants wherever this is inlined. `out` may have fewer
- * rows.
- */
+/* `left` is cells, and may have more rows than `out`. Their number, `rounds` and `ahead.walks` must be constants. */
 INLINE void tile(Matrix out, Matrix left, const float *panel, int add, int rounds, Ahead ahead) {
     Vector sums[ROWS][2] = {0};
     UNROLLED (row, left.rows) __builtin_prefetch(at(out, row, 0), 1), __builtin_prefetch(at(out, row, PANEL - 1), 1);
