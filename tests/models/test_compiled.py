@@ -238,7 +238,7 @@ def test_kernels_that_were_built_wrongly_are_not_used(monkeypatch, caplog, kerne
 
     def wrong(out, *others):
         right(out, *others)
-        if bool(others[-2].data if kernel == "multiply_few" else others[-1]) == rounded:
+        if bool(others[-2] is not None if kernel == "multiply_few" else others[-1]) == rounded:
             getattr(out, "keeps_alive", out)[0] = 0
 
     monkeypatch.setattr(built, kernel, wrong)

@@ -1,29 +1,14 @@
-/* Causal attention, over a packed row and over the cache. A token's heads lie side by side in its row.
+/* Causal attention over a packed row. A token's heads lie side by side in its row.
  *
  * Heads that share keys go in as a run of queries, so that those keys are read once for all of them. */
 
-#include "matrix.h"
-
-typedef struct {
-    size width, window; /* of a head, and in tokens */
-    float scale;
-} Settings;
+#include "kernels.h"
+#include "softmax.h"
 
 /* Neighbouring queries of one branch. Its path, as far as the last of them, lists the rows of their keys. */
 typedef struct {
     int64_t first, queries, path, length;
 } Tile;
-
-/* Outside of `from` and `to` the weights are 0. A row has room for whole vectors. */
-INLINE void softmax(float *scores, size count, size from, size to, float scale) {
-    const size padded = parts(count, LANES) * LANES;
-    FOR (key, from) scores[key] = -INFINITY;
-    FOR (key, padded - to) scores[to + key] = -INFINITY;
-    float top = largest(scores, padded), sum = 0;
-#pragma omp simd reduction(+ : sum)
-    FOR (key, padded) sum += scores[key] = exponential((scores[key] - top) * scale);
-    EACH (key, padded) scores[key] *= 1 / sum;
-}
 
 /* One tile and one head of keys, and the thread's room to work on them. */
 typedef struct {
@@ -131,76 +116,5 @@ void attend_back(
         const Matrix for_values = product(&task, transposed(weights), pulls);
 #pragma omp ordered /* tiles share keys, and the order of a sum must not depend on timing */
         add_to_keys(&task, for_key, for_keys), add_to_keys(&task, for_value, for_values);
-    }
-}
-
-/* A sequence that is being decoded. Its first `shared` keys and values are also in the slot of its `twin`. */
-typedef struct {
-    int64_t position, twin, shared;
-} Sequence;
-
-/* The keys or the values of one head, from the first that is seen. Twins read one copy, so it is in a cache. */
-typedef struct {
-    const float *twins, *own;
-    size shared, count, width;
-} Seen;
-
-INLINE const float *nth(Seen of, size place) { return (place < of.shared ? of.twins : of.own) + place * of.width; }
-
-/* From `column` on, in as many runs of `vectors` as there are. Returns where those end. */
-INLINE size blend_runs(const int vectors, size column, float *out, const float *weights, Seen values) {
-    for (; column + vectors * LANES <= values.width; column += vectors * LANES) {
-        Vector sums[4] = {0};
-        FOR (place, values.count)
-            UNROLLED (part, vectors)
-                sums[part] += weights[place] * ((const Vector *)(nth(values, place) + column))[part];
-        UNROLLED (part, vectors) ((Vector *)(out + column))[part] = sums[part];
-    }
-    return column;
-}
-
-/* The weighted sum of `values`. For so few queries, a product would not repay laying them out. */
-INLINE void blend(float *out, const float *weights, Seen values) {
-    size column = blend_runs(4, 0, out, weights, values);
-    for (column = blend_runs(1, column, out, weights, values); column < values.width; column++) {
-        out[column] = 0;
-        FOR (place, values.count) out[column] += weights[place] * nth(values, place)[column];
-    }
-}
-
-/* Stores one head of `newest`, and gives all that its token sees. A row of `store` is one head of one slot. */
-INLINE Seen seen_with(Matrix newest, Matrix store, size slot, size head, Sequence sequence, Settings layer) {
-    const size width = layer.width, heads = newest.columns / width,
-               unseen = most(sequence.position + 1 - layer.window, 0);
-    float *own = at(store, slot * heads + head, 0), *twins = at(store, sequence.twin * heads + head, 0);
-    memcpy(own + sequence.position * width, at(newest, slot, head * width), width * sizeof(float));
-    return (Seen){
-        twins + unseen * width, own + unseen * width, sequence.shared - unseen, sequence.position + 1 - unseen, width
-    };
-}
-
-/* One more token for each sequence. */
-void attend_cached(
-    Matrix out, Matrix query, Matrix key, Matrix value, Matrix key_store, Matrix value_store, const Sequence *sequences,
-    Settings layer, Matrix rooms
-) {
-    const size width = layer.width, heads = key.columns / width, group = query.columns / key.columns;
-#pragma omp parallel for schedule(dynamic) num_threads(rooms.rows)
-    FOR (index, query.rows * heads) {
-        const size slot = index % query.rows, head = index / query.rows;
-        const Seen keys = seen_with(key, key_store, slot, head, sequences[slot], layer);
-        const Seen values = seen_with(value, value_store, slot, head, sequences[slot], layer);
-        float *queries = at(query, slot, head * group * width), *results = at(out, slot, head * group * width);
-        const Matrix weights = {
-            at(rooms, omp_get_thread_num(), 0), group, keys.count, parts(keys.count, LANES) * LANES, 1
-        };
-        FOR (place, keys.count) {
-            fetch(nth(keys, place + 8), width), fetch(nth(values, place), width);
-            FOR (row, group) *at(weights, row, place) = dot(queries + row * width, nth(keys, place), width);
-        }
-        FOR (row, group) {
-            softmax(at(weights, row, 0), keys.count, 0, keys.count, layer.scale);
-            blend(results + row * width, at(weights, row, 0), values);
-        }
     }
 }

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from greenroom.models.attention import Layer
-from greenroom.models.compiled.library import Settings
+from greenroom.models.compiled.structures import Settings
 from greenroom.models.packing import Row
 from greenroom.models.tiles import PackedLayout
 

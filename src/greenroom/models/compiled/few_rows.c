@@ -2,6 +2,7 @@
  * Library kernels wait for a part of it and then work on that part, so the two times add up. These fetch the next
  * panel while they work. */
 
+#include "kernels.h"
 #include "tile.h"
 
 #define TALLEST (ROWS < 8 ? ROWS : 8) /* each height is compiled apart, and more would gain nothing */

@@ -15,18 +15,11 @@ from typing import Any
 import torch
 
 from greenroom.models.compiled.linear import PackedLinear, multiply
-from greenroom.models.compiled.matrix import Matrix
+from greenroom.models.compiled.structures import Buffers, Layer, Matrix, Norm, Settings
 
 log = logging.getLogger(__name__)
 
 _FLAGS = ("-O2", "-march=native")
-
-
-class Settings(ctypes.Structure):
-    """As in attention.c."""
-
-    _fields_ = [("width", c_ssize_t), ("window", c_ssize_t), ("scale", c_float)]
-
 
 _TILES: list[Any] = [c_void_p, c_ssize_t, c_void_p, Settings, Matrix]
 _ARGUMENTS: dict[str, list[Any]] = {
@@ -43,6 +36,7 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "attend": [Matrix] * 4 + _TILES,
     "attend_back": [Matrix] * 7 + _TILES,
     "attend_cached": [Matrix] * 6 + [c_void_p, Settings, Matrix],
+    "step_llama": [ctypes.POINTER(Layer), c_ssize_t, Norm, Buffers, c_void_p, c_ssize_t, Matrix],
 }
 
 
@@ -76,7 +70,8 @@ def compile_library(*flags: str) -> ctypes.CDLL:
     sources = sorted(Path(__file__).parent.glob("*.c"))
     compiling = [*flags, "-fopenmp", "-fPIC", "-fno-math-errno", "-fno-trapping-math", "-c"]
     # With no OpenMP library, so that it takes torch's: two pools of threads would fight for the cores.
-    linking = ["-shared", *(f"{source.stem}.o" for source in sources), "-o", "kernels.so"]
+    # Symbolic, so that a kernel that calls `rotate` doesn't get another library's.
+    linking = ["-shared", "-Wl,-Bsymbolic", *(f"{source.stem}.o" for source in sources), "-o", "kernels.so"]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         with ThreadPoolExecutor() as pool:
             list(pool.map(lambda source: _gcc(folder, *compiling, source), sources))

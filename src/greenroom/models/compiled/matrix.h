@@ -1,5 +1,11 @@
 /* What the kernels share: vectors as wide as the CPU has, and views of fp32 matrices. */
 
+#pragma once
+
+#ifdef __AVX512F__
+#pragma GCC target("prefer-vector-width=512") /* on Intel, gcc would give its own loops half of that */
+#endif
+
 #include <math.h>
 #include <omp.h>
 #include <stddef.h>
@@ -80,6 +86,20 @@ INLINE float sum_of(Vector lanes) {
     return lanes[0];
 }
 
+/* Each lane gets the sum of one of LANES `vectors`, for a quarter of the work of summing them one by one. */
+INLINE Vector sums_of(Vector *vectors) {
+    UNROLLED (round, __builtin_ctz(LANES)) {
+        const int distance = 1 << round;
+        Integers near, far;
+        UNROLLED (lane, LANES) near[lane] = lane & distance ? LANES + lane : lane, far[lane] = near[lane] ^ distance;
+        UNROLLED (pair, LANES / 2 >> round) {
+            const Vector one = vectors[2 * pair], other = vectors[2 * pair + 1];
+            vectors[pair] = __builtin_shuffle(one, other, near) + __builtin_shuffle(one, other, far);
+        }
+    }
+    return vectors[0];
+}
+
 INLINE float dot(const float *one, const float *other, size count) {
     const size whole = count / LANES;
     Vector sums = {0};
@@ -104,6 +124,3 @@ INLINE float largest(const float *numbers, size count) {
     for (size index = whole * LANES; index < count; index++) top = numbers[index] > top ? numbers[index] : top;
     return top;
 }
-
-/* `out` becomes, or has added to it, `left` times `right`. On the calling thread. */
-void multiply_alone(Matrix out, Matrix left, Matrix right, int add);

@@ -1,5 +1,6 @@
 /* Matrix products, in blocks that fit the processor's caches. */
 
+#include "kernels.h"
 #include "tile.h"
 
 #define DEPTH 288                       /* DEPTH x WIDTH cells of the right-hand side stay in the second cache, */

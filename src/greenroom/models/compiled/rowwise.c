@@ -1,6 +1,6 @@
 /* The work between products, each part in one pass over memory. A row is a token. */
 
-#include "matrix.h"
+#include "kernels.h"
 
 #define FEW_ROWS 32 /* not worth waking the other threads for */
 

@@ -1,14 +1,14 @@
-"""Tensors, as the kernels in C take them."""
+"""The structures of the kernels in C, field for field."""
 
 import ctypes
-from ctypes import c_ssize_t, c_void_p
+from ctypes import c_float, c_ssize_t, c_void_p
 
 import torch
 from torch import Tensor
 
 
 class Matrix(ctypes.Structure):
-    """As in matrix.h. A kernel takes a tensor in its place."""
+    """A kernel takes a tensor in its place."""
 
     _fields_ = [("data", c_void_p)] + [(name, c_ssize_t) for name in ("rows", "columns", "row_step", "column_step")]
 
@@ -33,3 +33,37 @@ class Matrix(ctypes.Structure):
     @classmethod
     def from_param(cls, given: "Matrix | Tensor | None") -> "Matrix":
         return given if isinstance(given, Matrix) else cls.of(given)
+
+
+class Settings(ctypes.Structure):
+    _fields_ = [("width", c_ssize_t), ("window", c_ssize_t), ("scale", c_float)]
+
+
+class _OfMatrices(ctypes.Structure):
+    def __init__(self, *fields: object) -> None:
+        super().__init__(*fields)
+        self.keeps_alive = fields  # ctypes copies their addresses alone
+
+
+class Norm(_OfMatrices):
+    _fields_ = [("weight", Matrix), ("epsilon", c_float)]
+
+
+class Linear(_OfMatrices):
+    _fields_ = [("panels", Matrix), ("bias", Matrix)]
+
+
+class Layer(_OfMatrices):
+    _fields_ = [
+        *((name, Norm) for name in ("before_attention", "of_queries", "of_keys", "before_mlp")),
+        *((name, Linear) for name in ("inward", "outward", "opening", "closing")),
+        ("key_store", Matrix),
+        ("value_store", Matrix),
+        ("attention", Settings),
+    ]
+
+
+class Buffers(_OfMatrices):
+    _fields_ = [
+        (name, Matrix) for name in ("hidden", "normed", "states", "attended", "opened", "cosines", "sines", "cells")
+    ]

@@ -1,0 +1,84 @@
+/* Attention over the cache, for one new token of each sequence. A token's heads lie side by side in its row. */
+
+#include "kernels.h"
+#include "softmax.h"
+
+/* The keys or the values of one head, from the first that is seen. Twins read one copy, so it is in a cache. */
+typedef struct {
+    const float *twins, *own;
+    size shared, count, width;
+} Seen;
+
+INLINE const float *nth(Seen of, size place) { return (place < of.shared ? of.twins : of.own) + place * of.width; }
+
+/* LANES keys, from `first` on, meet each of the queries that share them. Past the last key, that one stands in. */
+INLINE void score(Matrix scores, const float *queries, Seen keys, Seen values, size first) {
+    const size width = keys.width, whole = width / LANES;
+    const float *each[LANES];
+    FOR (key, LANES) each[key] = nth(keys, least(first + key, keys.count - 1));
+    FOR (row, scores.rows) {
+        for (size key = row; key < LANES; key += scores.rows)
+            fetch(nth(keys, first + LANES + key), width), fetch(nth(values, first + key), width);
+        const float *query = queries + row * width;
+        Vector sums[LANES] = {0};
+        FOR (part, whole)
+            UNROLLED (key, LANES) sums[key] += ((const Vector *)query)[part] * ((const Vector *)each[key])[part];
+        *(Vector *)at(scores, row, first) = sums_of(sums);
+        for (size column = whole * LANES; column < width; column++)
+            FOR (key, LANES) *at(scores, row, first + key) += query[column] * each[key][column];
+    }
+}
+
+/* From `column` on, in as many runs of `vectors` as there are. Returns where those end. */
+INLINE size blend_runs(const int vectors, size column, float *out, const float *weights, Seen values) {
+    for (; column + vectors * LANES <= values.width; column += vectors * LANES) {
+        Vector sums[4] = {0};
+        FOR (place, values.count)
+            UNROLLED (part, vectors)
+                sums[part] += weights[place] * ((const Vector *)(nth(values, place) + column))[part];
+        UNROLLED (part, vectors) ((Vector *)(out + column))[part] = sums[part];
+    }
+    return column;
+}
+
+/* The weighted sum of `values`. For so few queries, a product would not repay laying them out. */
+INLINE void blend(float *out, const float *weights, Seen values) {
+    size column = blend_runs(4, 0, out, weights, values);
+    for (column = blend_runs(1, column, out, weights, values); column < values.width; column++) {
+        out[column] = 0;
+        FOR (place, values.count) out[column] += weights[place] * nth(values, place)[column];
+    }
+}
+
+/* Stores one head of `newest`, and gives all that its token sees. A row of `store` is one head of one slot. */
+INLINE Seen seen_with(Matrix newest, Matrix store, size slot, size head, Sequence sequence, Settings layer) {
+    const size width = layer.width, heads = newest.columns / width,
+               unseen = most(sequence.position + 1 - layer.window, 0);
+    float *own = at(store, slot * heads + head, 0), *twins = at(store, sequence.twin * heads + head, 0);
+    memcpy(own + sequence.position * width, at(newest, slot, head * width), width * sizeof(float));
+    return (Seen){
+        twins + unseen * width, own + unseen * width, sequence.shared - unseen, sequence.position + 1 - unseen, width
+    };
+}
+
+void attend_cached(
+    Matrix out, Matrix query, Matrix key, Matrix value, Matrix key_store, Matrix value_store, const Sequence *sequences,
+    Settings layer, Matrix rooms
+) {
+    const size width = layer.width, heads = key.columns / width, group = query.columns / key.columns;
+#pragma omp parallel for schedule(dynamic) num_threads(rooms.rows)
+    FOR (index, query.rows * heads) {
+        const size slot = index % query.rows, head = index / query.rows;
+        const Seen keys = seen_with(key, key_store, slot, head, sequences[slot], layer);
+        const Seen values = seen_with(value, value_store, slot, head, sequences[slot], layer);
+        float *queries = at(query, slot, head * group * width), *results = at(out, slot, head * group * width);
+        const Matrix weights = {
+            at(rooms, omp_get_thread_num(), 0), group, keys.count, parts(keys.count, LANES) * LANES, 1
+        };
+        for (size first = 0; first < keys.count; first += LANES) score(weights, queries, keys, values, first);
+        FOR (row, group) {
+            softmax(at(weights, row, 0), keys.count, 0, keys.count, layer.scale);
+            blend(results + row * width, at(weights, row, 0), values);
+        }
+    }
+}
