@@ -12,6 +12,7 @@ from tiny import save_tiny
 
 from greenroom.build import heap
 from greenroom.config.training import ComputeConfig
+from greenroom.models.compiled import library
 from greenroom.plan import hardware
 
 CPU = torch.device("cpu")
@@ -64,11 +65,22 @@ BF16 = {**WIDE_AMD, "avx512_bf16": True}
 def test_where_bf16_is_left_to_the_compiled_products(monkeypatch, tmp_path, features, actor, critic, settings, rounds):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
     monkeypatch.setattr(hardware, "has_compiler", lambda: True)
+    monkeypatch.setattr(hardware, "compiler_has_bf16", lambda: True)
     monkeypatch.setattr(hardware, "_WORTH_COMPILING", 0)
     settings = {"dtype": "bf16", "critic.model": save_tiny(tmp_path / "critic", critic), **settings}
     compute = plan_for(save_tiny(tmp_path / "actor", actor), settings).compute
     assert (compute.products.rounds, compute.compiled, compute.decode_kernel == "compiled") == (rounds,) * 3
     assert (compute.dtype, compute.operand_dtype) == (torch.float32 if rounds else torch.bfloat16, torch.bfloat16)
+
+
+@pytest.mark.skipif(not library.has_compiler() or platform.machine() != "x86_64", reason="needs gcc on x86 Linux")
+@pytest.mark.parametrize(
+    ("flags", "rounds"), [(["-mavx512bf16"], True), (["-mavx512f"], False), (["-munknown"], False)]
+)
+def test_bf16_is_not_left_to_products_that_gcc_would_emulate(monkeypatch, flags, rounds):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: BF16)
+    monkeypatch.setattr(library, "_FLAGS", flags)
+    assert hardware.rounds_in_products(ComputeConfig(), CPU, 10**8) == rounds
 
 
 @pytest.mark.parametrize(("family", "dtype"), [("llama", "fp16"), ("gpt2", "bf16")])

@@ -1,5 +1,6 @@
 """The kernels in C, at each vector width, against plain operators in fp64."""
 
+import ctypes
 import random
 from contextlib import suppress
 
@@ -14,16 +15,19 @@ from greenroom.models.attention import Layer
 from greenroom.models.compiled import library
 from greenroom.models.compiled.attention import CompiledLayout, rooms, settings
 from greenroom.models.compiled.linear import PackedLinear, multiply
+from greenroom.models.decoders import decoding
 from greenroom.models.packing import Query, pack
 from greenroom.models.rowwise import CompiledRowwise, Rowwise
 
 pytestmark = pytest.mark.skipif(not library.has_compiler(), reason="needs gcc on Linux")
 
 
-@pytest.fixture(scope="module", params=["native", "baseline", "widest"])
+@pytest.fixture(scope="module", params=[4, 8, 16], ids="{} lanes".format)
 def built(request):
-    flags = {"baseline": [], "widest": ["-DLANES=16"]}.get(request.param)
-    return library.library() if flags is None else library.compile_library("-O1", *flags)
+    native = library.library()
+    if ctypes.c_int.in_dll(native, "panel_width").value == 2 * request.param:
+        return native
+    return library.compile_library("-O1", f"-DLANES={request.param}")
 
 
 @pytest.fixture
@@ -220,12 +224,32 @@ def test_a_run_repeats_exactly_and_equals_one_on_the_stock_path(family, size, lo
     assert norms == pytest.approx(gradient_norms({"compute.forward": "stock"}), rel=1e-4)
 
 
-def test_products_are_right_where_the_kernels_fail_to_compile(monkeypatch, tmp_path, caplog):
+def test_samples_of_a_prompt_read_one_copy_of_it_for_as_long_as_they_live(llama):
+    policy, prompt, other = loop_for(llama, COMPILED).actor.network, [5, 6, 7], [5, 6, 8]
+
+    def logits(spoil):
+        with decoding(policy, 4, 8) as decoder, torch.inference_mode():
+            decoder.admit([prompt, other, prompt, prompt])
+            decoder.keep([3, 1, 2])
+            for stores in decoder.cache._layers.values() if spoil else []:
+                for store in stores:
+                    store[2] = torch.nan
+            return decoder.extend([2, 3, 4]).clone()
+
+    assert torch.equal(logits(spoil=True), logits(spoil=False))
+
+
+@pytest.mark.parametrize("rounds", [False, True])
+@pytest.mark.parametrize("onednn", [False, True])
+def test_products_are_right_where_the_kernels_fail_to_compile(monkeypatch, tmp_path, caplog, rounds, onednn):
     monkeypatch.setenv("PATH", str(tmp_path))
+    if not onednn:
+        monkeypatch.setattr(kernels, "has_onednn", lambda: False)
+        monkeypatch.delattr(kernels, "_onednn")
     monkeypatch.setattr(kernels, "library", library.library.__wrapped__)  # with nothing cached
     weight, inputs = torch.randn(256, 256), torch.randn(3, 256)
-    decoded = kernels.frozen_linear(weight, None, torch.float32, "compiled")(inputs)
-    for found in (decoded, kernels.Products("compiled").linear(inputs, weight, None)):
+    decoded = kernels.frozen_linear(weight, None, torch.float32, "compiled", rounds)(inputs)
+    for found in (decoded, kernels.Products("compiled", rounds).linear(inputs, weight, None)):
         assert relative_error(found, linear(inputs, weight)) < 1e-6
     assert not library.has_compiler() and "did not compile" in caplog.text
 

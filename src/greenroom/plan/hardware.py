@@ -9,7 +9,7 @@ import torch
 
 from greenroom.config.training import ComputeConfig
 from greenroom.errors import InputError
-from greenroom.models.compiled.library import has_compiler
+from greenroom.models.compiled.library import compiler_has_bf16, has_compiler
 from greenroom.models.kernels import Products, has_onednn
 from greenroom.models.networks import Compute
 from greenroom.world import launched_ranks, ranks_on_this_machine
@@ -47,9 +47,11 @@ def choose_dtype(setting: str, device: torch.device) -> str:
 def rounds_in_products(asked: ComputeConfig, device: torch.device, parameters: int) -> bool:
     """Whether Llamas get their bf16 from the compiled products alone. Those don't use AMX, which oneDNN does."""
     features, settings = torch.cpu.get_capabilities(), (asked.kernels, asked.decode_kernels)
-    wanted = "compiled" in settings or (features.get("avx512_bf16", False) and not features.get("amx_bf16"))
     compiles = all(_compiles(each, "fp32", parameters) for each in settings)
-    return device.type == "cpu" and asked.forward == "auto" and compiles and bool(wanted)
+    if device.type != "cpu" or asked.forward != "auto" or not compiles:
+        return False
+    suits = features.get("avx512_bf16", False) and not features.get("amx_bf16")
+    return "compiled" in settings or (bool(suits) and compiler_has_bf16())
 
 
 def choose_kernels(setting: str, device: torch.device, dtype: str, parameters: int) -> str:

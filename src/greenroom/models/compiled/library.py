@@ -44,6 +44,12 @@ def has_compiler() -> bool:
     return sys.platform == "linux" and shutil.which("gcc") is not None
 
 
+def compiler_has_bf16() -> bool:
+    """For this CPU. Before version 10, gcc would build the stand-ins for those instructions, which are slow."""
+    macros = subprocess.run(["gcc", *_FLAGS, "-dM", "-E", "-"], input=b"", capture_output=True).stdout
+    return b"__AVX512BF16__" in macros
+
+
 @cache
 def library() -> ctypes.CDLL | None:
     try:
@@ -61,7 +67,8 @@ def library() -> ctypes.CDLL | None:
 def _multiplies_rightly(built: ctypes.CDLL) -> bool:
     """A model's start-up check can't tell: its stock forward pass has these products too, and it never rounds."""
     left = torch.arange(41 * 300, dtype=torch.float32).view(41, 300) % 7  # so that the sums are exact
-    found = [multiply(built, None, left, left.T, rounds) for rounds in (False, True)]
+    layouts = left, left.T.contiguous().T
+    found = [multiply(built, None, each, each.T, rounds) for each in layouts for rounds in (False, True)]
     found += [PackedLinear(built, left, None, rounds)(left) for rounds in (False, True)]
     return all(torch.equal(each.double(), left.double() @ left.double().T) for each in found)
 

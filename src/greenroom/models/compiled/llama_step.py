@@ -24,7 +24,7 @@ class LlamaStep:
         config, width = backbone.config, backbone.layers[0].self_attn.head_dim
         hidden, inner = config.hidden_size, config.intermediate_size
         queries, keys = config.num_attention_heads * width, config.num_key_value_heads * width
-        self.sequences = torch.zeros(cache.slots, 3, dtype=torch.long)  # as in kernels.h
+        self._sequences = torch.zeros(cache.slots, 3, dtype=torch.long)  # as in kernels.h
         self._rooms = rooms((queries // keys, cache.capacity))
 
         self._hidden, self._normed, *self._angles = map(self._buffer, (hidden, hidden, width, width))
@@ -39,18 +39,18 @@ class LlamaStep:
         live = len(tokens)
         if positions.max() >= self._cache.capacity:
             raise IndexError("a sequence has outgrown its slot")
-        self._hidden[:live], self.sequences[:live, 0] = self._backbone.embed_tokens(tokens), positions
+        self._hidden[:live], self._sequences[:live, 0] = self._backbone.embed_tokens(tokens), positions
         for buffer, angles in zip(self._angles, self._backbone.rotary_emb(self._hidden, positions[None]), strict=True):
             buffer[:live] = angles[0]
         model = self._layers, len(self._layers), self._last_norm
-        self._built.step_llama(*model, self._buffers, self.sequences.data_ptr(), live, self._rooms)
+        self._built.step_llama(*model, self._buffers, self._sequences.data_ptr(), live, self._rooms)
         return self._normed[:live]
 
     def pair_up(self, beginnings: Sequence[tuple[int, ...]]) -> None:
         """Live sequences that began alike all read that part of the cache in the first one's slot."""
         firsts: dict[tuple[int, ...], int] = {}
         twins = [(firsts.setdefault(each, slot), len(each)) for slot, each in enumerate(beginnings)]
-        self.sequences[: len(twins), 1:] = torch.tensor(twins).view(len(twins), 2)
+        self._sequences[: len(twins), 1:] = torch.tensor(twins).view(len(twins), 2)
 
     def _layer(self, layer: Any, heads: int, width: int) -> Layer:
         attention, (query, key, value, output, gate, up, down) = attention_of(layer), projections(layer)
