@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import venv
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -40,10 +41,12 @@ def drive(python: Path | str, driver: str, *arguments: object) -> dict[str, Any]
 
 def compare(asked: argparse.Namespace, workload: str, dtype: str) -> None:
     common = (asked.gsm8k, workload, "--steps", asked.steps, "--dtype", dtype)
-    machine = Machine.measure(DTYPES[dtype])
     print(f"\n{workload}, {dtype}, {asked.steps} steps", flush=True)
-    print(f"  machine    {machine.flops / 1e9:.0f} GFLOP/s, {machine.bandwidth / 1e9:.1f} GB/s")
+    before = Machine.measure(DTYPES[dtype])
     ours = drive(sys.executable, "drive_greenroom.py", *common)
+    after = Machine.measure(DTYPES[dtype])  # a shared host may be busy for the whole of one measurement
+    machine = replace(before, flops=max(before.flops, after.flops), bandwidth=max(before.bandwidth, after.bandwidth))
+    print(f"  machine    {before} before, {after} after")
     print(f"  Greenroom  {_figures(ours)} (planned {ours['planned_gib']:.2f}), log-prob gap {ours['logprob_gap']:.1e}")
     least = floors(MODEL, ours["episodes"], machine)
     for phase, floor in [*least.items(), ("all", sum(least.values()))]:

@@ -24,6 +24,9 @@ class Machine:
     bandwidth: float
     number_bytes: int
 
+    def __str__(self) -> str:
+        return f"{self.flops / 1e9:.0f} GFLOP/s and {self.bandwidth / 1e9:.1f} GB/s"
+
     @classmethod
     def measure(cls, dtype: torch.dtype) -> "Machine":
         """The best that any kernel reaches, at any of several shapes."""
