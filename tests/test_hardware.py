@@ -73,10 +73,8 @@ def test_where_bf16_is_left_to_the_compiled_products(monkeypatch, tmp_path, feat
     assert (compute.dtype, compute.operand_dtype) == (torch.float32 if rounds else torch.bfloat16, torch.bfloat16)
 
 
-@pytest.mark.skipif(not library.has_compiler() or platform.machine() != "x86_64", reason="needs gcc on x86 Linux")
-@pytest.mark.parametrize(
-    ("flags", "rounds"), [(["-mavx512bf16"], True), (["-mavx512f"], False), (["-munknown"], False)]
-)
+@pytest.mark.skipif(not library.has_compiler(), reason="needs gcc on Linux")
+@pytest.mark.parametrize(("flags", "rounds"), [(["-D__AVX512BF16__"], True), ([], False), (["-munknown"], False)])
 def test_bf16_is_not_left_to_products_that_gcc_would_emulate(monkeypatch, flags, rounds):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: BF16)
     monkeypatch.setattr(library, "_FLAGS", flags)

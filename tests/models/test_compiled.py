@@ -1,6 +1,7 @@
 """The kernels in C, at each vector width, against plain operators in fp64."""
 
 import ctypes
+import mmap
 import random
 from contextlib import suppress
 
@@ -22,12 +23,10 @@ from greenroom.models.rowwise import CompiledRowwise, Rowwise
 pytestmark = pytest.mark.skipif(not library.has_compiler(), reason="needs gcc on Linux")
 
 
-@pytest.fixture(scope="module", params=[4, 8, 16], ids="{} lanes".format)
+@pytest.fixture(scope="module", params=["native", 4, 8, 16])
 def built(request):
-    native = library.library()
-    if ctypes.c_int.in_dll(native, "panel_width").value == 2 * request.param:
-        return native
-    return library.compile_library("-O1", f"-DLANES={request.param}")
+    lanes = request.param
+    return library.library() if lanes == "native" else library.compile_library("-O1", f"-DLANES={lanes}")
 
 
 @pytest.fixture
@@ -188,6 +187,24 @@ def test_attention_over_the_cache_reads_only_what_was_written(built, width, wind
         torch.testing.assert_close(found[slot].double(), expected, atol=1e-5, rtol=0)
 
 
+def ones_before_a_wall(count):
+    """The next byte is on a page that can't be read."""
+    memory = torch.frombuffer(mmap.mmap(-1, 2 * mmap.PAGESIZE), dtype=torch.float32)
+    wall = ctypes.c_void_p(memory.data_ptr() + mmap.PAGESIZE)
+    assert ctypes.CDLL(None).mprotect(wall, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    return memory[: len(memory) // 2][-count:].fill_(1)
+
+
+@pytest.mark.parametrize("width", [3, 16, 21])
+@pytest.mark.parametrize("capacity", [1, 17, 32])
+def test_attention_over_a_full_cache_reads_nothing_past_its_end(built, width, capacity):
+    found, *states = (ones_before_a_wall(width) for _ in range(4))
+    stores, sequences = [ones_before_a_wall(capacity * width) for _ in range(2)], torch.tensor([capacity - 1, 0, 0])
+    how = sequences.data_ptr(), settings(Layer(None, 0.3, None, None), width), rooms((1, capacity))
+    built.attend_cached(found.zero_(), *states, *stores, *how)
+    torch.testing.assert_close(found, torch.ones(width))
+
+
 @pytest.mark.parametrize("shape", [(1, 2, 3, 4), (2, 2, 13, 4), (1, 3, 13, 4), (1, 2, 13, 5)])
 def test_attention_on_states_of_other_shapes_never_reaches_the_kernel(shape):
     [row] = pack([Query(range(13), [12])], 13)
@@ -230,7 +247,7 @@ def test_samples_of_a_prompt_read_one_copy_of_it_for_as_long_as_they_live(llama)
     def logits(spoil):
         with decoding(policy, 4, 8) as decoder, torch.inference_mode():
             decoder.admit([prompt, other, prompt, prompt])
-            decoder.keep([3, 1, 2])
+            decoder.keep([1, 3, 2])
             for stores in decoder.cache._layers.values() if spoil else []:
                 for store in stores:
                     store[2] = torch.nan

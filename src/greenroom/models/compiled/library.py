@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+import os
 import shutil
 import subprocess
 import sys
@@ -45,9 +46,11 @@ def has_compiler() -> bool:
 
 
 def compiler_has_bf16() -> bool:
-    """For this CPU. Before version 10, gcc would build the stand-ins for those instructions, which are slow."""
-    macros = subprocess.run(["gcc", *_FLAGS, "-dM", "-E", "-"], input=b"", capture_output=True).stdout
-    return b"__AVX512BF16__" in macros
+    """Whether gcc would use this CPU's bf16 instructions. Before version 10, it builds their slow stand-ins."""
+    try:
+        return b"__AVX512BF16__" in _gcc(None, *_FLAGS, "-dM", "-E", "-x", "c", os.devnull)
+    except (OSError, subprocess.SubprocessError):
+        return False
 
 
 @cache
@@ -89,5 +92,5 @@ def compile_library(*flags: str) -> ctypes.CDLL:
     return built
 
 
-def _gcc(folder: str, *arguments: str | Path) -> None:
-    subprocess.run(["gcc", *arguments], cwd=folder, check=True, capture_output=True, timeout=120)
+def _gcc(folder: str | None, *arguments: str | Path) -> bytes:
+    return subprocess.run(["gcc", *arguments], cwd=folder, check=True, capture_output=True, timeout=120).stdout

@@ -33,7 +33,7 @@ class LlamaStep:
         self._buffers = Buffers(*map(Matrix.of, (self._hidden, self._normed, *between, *self._angles, cells)))
         self._last_norm = _norm(backbone.norm)
         self._owners = [self._layer(layer, config.num_key_value_heads, width) for layer in backbone.layers]
-        self._layers = (Layer * len(self._owners))(*self._owners)
+        self._layers = (Layer * len(self._owners))(*self._owners)  # a copy, which keeps no memory alive
 
     def __call__(self, tokens: Tensor, positions: Tensor) -> Tensor:
         live = len(tokens)

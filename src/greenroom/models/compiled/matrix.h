@@ -2,7 +2,7 @@
 
 #pragma once
 
-#ifdef __AVX512F__
+#if defined(__AVX512F__) && __GNUC__ >= 10
 #pragma GCC target("prefer-vector-width=512") /* on Intel, gcc would give its own loops half of that */
 #endif
 
