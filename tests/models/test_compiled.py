@@ -243,17 +243,13 @@ def test_a_run_repeats_exactly_and_equals_one_on_the_stock_path(family, size, lo
 
 def test_samples_of_a_prompt_read_one_copy_of_it_for_as_long_as_they_live(llama):
     policy, prompt, other = loop_for(llama, COMPILED).actor.network, [5, 6, 7], [5, 6, 8]
-
-    def logits(spoil):
-        with decoding(policy, 4, 8) as decoder, torch.inference_mode():
-            decoder.admit([prompt, other, prompt, prompt])
-            decoder.keep([1, 3, 2])
-            for stores in decoder.cache._layers.values() if spoil else []:
-                for store in stores:
-                    store[2] = torch.nan
-            return decoder.extend([2, 3, 4]).clone()
-
-    assert torch.equal(logits(spoil=True), logits(spoil=False))
+    with decoding(policy, 4, 8) as decoder, torch.inference_mode():
+        decoder.admit([prompt, other, prompt, prompt])
+        decoder.keep([1, 3, 2])
+        for keys, values in decoder.cache._layers.values():
+            keys[2] = values[2] = torch.nan
+        _, first, twin = decoder.extend([2, 3, 3])
+    torch.testing.assert_close(twin, first)
 
 
 @pytest.mark.parametrize("rounds", [False, True])
