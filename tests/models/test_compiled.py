@@ -17,6 +17,7 @@ from greenroom.models.compiled import library
 from greenroom.models.compiled.attention import CompiledLayout, rooms, settings
 from greenroom.models.compiled.linear import PackedLinear, multiply
 from greenroom.models.decoders import decoding
+from greenroom.models.loading import load_policy
 from greenroom.models.packing import Query, pack
 from greenroom.models.rowwise import CompiledRowwise, Rowwise
 
@@ -241,15 +242,16 @@ def test_a_run_repeats_exactly_and_equals_one_on_the_stock_path(family, size, lo
     assert norms == pytest.approx(gradient_norms({"compute.forward": "stock"}), rel=1e-4)
 
 
-def test_samples_of_a_prompt_read_one_copy_of_it_for_as_long_as_they_live(llama):
-    policy, prompt, other = loop_for(llama, COMPILED).actor.network, [5, 6, 7], [5, 6, 8]
+@pytest.mark.parametrize("responses", [[[], [], []], [[2], [4, 2], [3, 3, 3]]], ids=["fresh", "resumed"])
+def test_samples_of_a_prompt_read_one_copy_of_it_for_as_long_as_they_live(llama, responses):
+    policy, (ended, last, first) = loop_for(llama, COMPILED).actor.network, ([5, 6, 7, *each] for each in responses)
     with decoding(policy, 4, 8) as decoder, torch.inference_mode():
-        decoder.admit([prompt, other, prompt, prompt])
+        decoder.admit([ended, [9, 6, 8], last, first])
         decoder.keep([1, 3, 2])
         for keys, values in decoder.cache._layers.values():
-            keys[2] = values[2] = torch.nan
-        _, first, twin = decoder.extend([2, 3, 3])
-    torch.testing.assert_close(twin, first)
+            keys[2, :, :3] = values[2, :, :3] = torch.nan
+        found = decoder.extend([2, 3, 3])[2]
+        torch.testing.assert_close(found, load_policy(llama)(torch.tensor([[*last, 3]])).logits[0, -1])
 
 
 @pytest.mark.parametrize("rounds", [False, True])

@@ -101,11 +101,11 @@ class LlamaDecoder(TunedDecoder):
     def __init__(self, built: ctypes.CDLL, policy: PolicyNetwork, slots: int, capacity: int) -> None:
         super().__init__(policy, slots, capacity)
         self._compiled_step = LlamaStep(built, policy.backbone, self.cache, policy.compute.products.rounds)
-        self._beginnings: list[tuple[int, ...]] = []
+        self._beginnings: list[list[int]] = []
 
     @torch.inference_mode()
     def admit(self, sequences: Sequence[Sequence[int]]) -> Tensor:
-        self._beginnings += map(tuple, sequences)
+        self._beginnings += map(list, sequences)
         self._compiled_step.pair_up(self._beginnings)
         return super().admit(sequences)
 

@@ -73,6 +73,19 @@ def pack(queries: Sequence[Query], budget: int, rank: int = 0, ranks: int = 1) -
         yield row
 
 
+def twins(sequences: Sequence[list[int]]) -> list[tuple[int, int]]:
+    """For each, a sequence that begins alike, and for how many tokens. They are chosen so that few copies are read."""
+    order = sorted(range(len(sequences)), key=sequences.__getitem__)
+    alike = np.array([_common_length(sequences[before], sequences[each]) for before, each in pairwise(order)])
+    found = {index: (index, len(sequences[index])) for index in order[:1]}
+    for place, (before, index) in enumerate(pairwise(order)):
+        twin, shared = found[before][0], min(found[before][1], int(alike[place]))
+        # With the neighbour as their twin, all that follow share more, but its copy of what they shared is read too.
+        saved = (np.minimum.accumulate(alike[place:]) - shared).clip(min=0).sum()
+        found[index] = (before, int(alike[place])) if saved > shared else (twin, shared)
+    return [found[index] for index in range(len(sequences))]
+
+
 def _share(order: list[int], sequences: list[list[int]], rank: int, ranks: int) -> list[int]:
     """A run of neighbours, so that they still share their prefixes, with about as many tokens as the other ranks'."""
     ordered = [sequences[index] for index in order]

@@ -14,6 +14,7 @@ from greenroom.models.compiled.structures import Buffers, Layer, Linear, Matrix,
 from greenroom.models.kernels import side_by_side
 from greenroom.models.llama import attention_of, projections
 from greenroom.models.lora import merged_weights
+from greenroom.models.packing import twins
 
 
 class LlamaStep:
@@ -46,11 +47,9 @@ class LlamaStep:
         self._built.step_llama(*model, self._buffers, self._sequences.data_ptr(), live, self._rooms)
         return self._normed[:live]
 
-    def pair_up(self, beginnings: Sequence[tuple[int, ...]]) -> None:
-        """Live sequences that began alike all read that part of the cache in the first one's slot."""
-        firsts: dict[tuple[int, ...], int] = {}
-        twins = [(firsts.setdefault(each, slot), len(each)) for slot, each in enumerate(beginnings)]
-        self._sequences[: len(twins), 1:] = torch.tensor(twins).view(len(twins), 2)
+    def pair_up(self, beginnings: Sequence[list[int]]) -> None:
+        """Live sequences that begin alike all read that part of the cache in one slot."""
+        self._sequences[: len(beginnings), 1:] = torch.tensor(twins(beginnings)).view(len(beginnings), 2)
 
     def _layer(self, layer: Any, heads: int, width: int) -> Layer:
         attention, (query, key, value, output, gate, up, down) = attention_of(layer), projections(layer)
