@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from greenroom.models.attention import Layer, Layout
 from greenroom.models.kernels import Products, gradient_of
-from greenroom.models.lora import factors, unadapted
+from greenroom.models.lora import adapted, factors, unadapted
 from greenroom.models.rowwise import Rowwise
 
 # By name, since other families' layers of this shape also clamp, scale or drop out.
@@ -89,10 +89,7 @@ def _normalized(rowwise: Rowwise, norm: Any, inputs: Tensor) -> Tensor:
 def _through(products: Products, layer: Any, inputs: Tensor) -> Tensor:
     base = unadapted(layer)
     outputs = products.linear(inputs, base.weight, base.bias)
-    if base is not layer:
-        narrowing, widening, scale = factors(layer)
-        outputs.addmm_(inputs @ narrowing.T, widening.T, alpha=scale)
-    return outputs
+    return outputs if base is layer else adapted(outputs, layer, inputs)
 
 
 def _back_to_inputs(products: Products, layers: Sequence[Any], gradients: Sequence[Tensor]) -> Tensor:

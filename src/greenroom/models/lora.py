@@ -114,11 +114,16 @@ def factors(layer: Any) -> tuple[Tensor, Tensor, float]:
     return layer.lora_A.default.weight, layer.lora_B.default.weight, layer.scaling["default"]
 
 
+def adapted(outputs: Tensor, layer: Any, rows: Tensor) -> Tensor:
+    """Adds the adapter's part to its base's outputs, in place. peft makes three more tensors of their size."""
+    narrowing, widening, scale = factors(layer)
+    narrow = linear(rows, narrowing)
+    return outputs.addmm_(narrow, widening.T.to(narrow.dtype), alpha=scale)
+
+
 def _adapted_forward(layer: Any, inputs: Tensor) -> Tensor:
-    """What peft computes, but added in place. Its own way makes three more tensors of the output's size."""
-    rows, (narrowing, widening, scale) = inputs.reshape(-1, inputs.shape[-1]), factors(layer)
-    outputs, narrow = layer.base_layer(rows), linear(rows, narrowing)
-    outputs.addmm_(narrow, widening.T.to(narrow.dtype), alpha=scale)
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    outputs = adapted(layer.base_layer(rows), layer, rows)
     return outputs.view(*inputs.shape[:-1], outputs.shape[-1])
 
 
@@ -148,8 +153,8 @@ def _change(layer: Any, whole: Callable[[Tensor], Tensor] = Tensor.detach) -> Te
 def merged_state(model: nn.Module, whole: Callable[[Tensor], Tensor]) -> Iterator[tuple[str, Tensor]]:
     """Whole tensors, one at a time, by a plain model's names for them, with any adapter merged."""
     for name, tensor in model.state_dict(keep_vars=True).items():
-        owner, adapted, leaf = name.partition(".base_layer.")
-        if adapted and leaf == "weight":
+        owner, wrapped, leaf = name.partition(".base_layer.")
+        if wrapped and leaf == "weight":
             layer = model.get_submodule(owner)
             change = _change(layer, whole)
             yield f"{owner}.weight", whole(tensor) + (change.T if layer.fan_in_fan_out else change)
