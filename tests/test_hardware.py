@@ -81,6 +81,27 @@ def test_bf16_is_not_left_to_products_that_gcc_would_emulate(monkeypatch, flags,
     assert hardware.rounds_in_products(ComputeConfig(), CPU, 10**8) == rounds
 
 
+@pytest.mark.parametrize(
+    ("features", "gcc_has_bf16", "settings", "warns"),
+    [
+        ({**INTEL, "sse2": True}, False, {}, True),
+        ({**INTEL, "sse2": True}, False, COMPILED, True),
+        ({**INTEL, "sse2": True}, False, {"dtype": "auto"}, False),
+        ({**BF16, "sse2": True}, False, COMPILED, True),
+        ({**BF16, "sse2": True}, False, {}, False),
+        ({**BF16, "sse2": True}, True, COMPILED, False),
+        ({**INTEL, "sse2": True, "amx_bf16": True}, False, {}, False),
+        ({"neon": True}, False, {}, False),
+    ],
+)
+def test_emulated_bf16_is_warned_of(monkeypatch, llama, caplog, features, gcc_has_bf16, settings, warns):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: features)
+    monkeypatch.setattr(hardware, "has_compiler", lambda: True)
+    monkeypatch.setattr(hardware, "compiler_has_bf16", lambda: gcc_has_bf16)
+    plan_for(llama, {"dtype": "bf16", **settings})
+    assert ("bf16 is emulated" in caplog.text) == warns
+
+
 @pytest.mark.parametrize(("family", "dtype"), [("llama", "fp16"), ("gpt2", "bf16")])
 def test_compiled_kernels_that_were_asked_for_are_not_dropped_in_silence(family, dtype, tmp_path, caplog):
     assert not plan_for(save_tiny(tmp_path, family), {**COMPILED, "dtype": dtype}).compute.compiled

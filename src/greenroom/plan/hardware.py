@@ -40,8 +40,15 @@ def choose_dtype(setting: str, device: torch.device) -> str:
         return setting
     if device.type == "cuda":
         return "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fp32"
-    features = torch.cpu.get_capabilities()
-    return "bf16" if features.get("avx512_bf16") or features.get("amx_bf16") else "fp32"
+    return "bf16" if _has_x86_bf16() else "fp32"
+
+
+def emulates_bf16(compute: Compute) -> bool:
+    """Of torch's own products, that is known only on x86."""
+    if compute.products.rounds:
+        return not compiler_has_bf16()
+    on_x86 = compute.device.type == "cpu" and bool(torch.cpu.get_capabilities().get("sse2"))
+    return compute.dtype == torch.bfloat16 and on_x86 and not _has_x86_bf16()
 
 
 def rounds_in_products(asked: ComputeConfig, device: torch.device, parameters: int) -> bool:
@@ -93,6 +100,11 @@ def settled_compute(config: ComputeConfig, device: torch.device, dtype: str) -> 
 def _compiles(setting: str, dtype: str, parameters: int) -> bool:
     wanted = setting == "compiled" or (setting not in ("torch", "onednn") and parameters >= _WORTH_COMPILING)
     return wanted and dtype == "fp32" and has_compiler()
+
+
+def _has_x86_bf16() -> bool:
+    features = torch.cpu.get_capabilities()
+    return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
 
 
 def _is_amd() -> bool:

@@ -169,9 +169,12 @@ def _fit_to_machine(config: Config, footprint: Footprint, sharers: int) -> dict[
             "cache_gib": cache_gib,
         }
     )
+    compute = hardware.settled_compute(settled, device, config.dtype)
+    if hardware.emulates_bf16(compute):
+        log.warning("bf16 is emulated here, as the CPU or gcc lacks its instructions. dtype=fp32 is faster.")
     return {
         "config": config.model_copy(update={"offload": offload, "compute": settled}),
-        "compute": hardware.settled_compute(settled, device, config.dtype),
+        "compute": compute,
         "cache_tokens": footprint.cache_tokens(cache_gib),
         "memory_gib": needed / GIB,
         "total_memory_gib": memory / GIB,
