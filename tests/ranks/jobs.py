@@ -65,11 +65,14 @@ def assert_same_run(found, expected):
         gaps = (_numbers([found / file]) - _numbers([expected / file])).abs()
         assert gaps.quantile(0.999) < _RATE / 100 and gaps.max() < 2 * _RATE, (file, gaps.topk(5).values)
         # Its first moments have no such division, and show a fault in any gradient.
-        parts = f"checkpoints/step_{last}/{file.parent}_optimizer*.safetensors"
-        error = relative_error(*(_numbers(run.glob(parts), ".exp_avg") for run in (found, expected)))
+        error = relative_error(*(first_moments(run, last, file.parent) for run in (found, expected)))
         assert error < 1e-3, (file, error)
     for config in expected.glob("*/*config.json"):
         assert (found / config.relative_to(expected)).read_text() == config.read_text()
+
+
+def first_moments(run, step, role):
+    return _numbers(run.glob(f"checkpoints/step_{step}/{role}_optimizer*.safetensors"), ".exp_avg")
 
 
 def _numbers(files, suffix=""):
