@@ -249,9 +249,9 @@ def test_samples_of_a_prompt_read_one_copy_of_it_for_as_long_as_they_live(llama,
         decoder.admit([ended, [9, 6, 8], last, first])
         decoder.keep([1, 3, 2])
         for keys, values in decoder.cache._layers.values():
-            keys[2, :, :3] = values[2, :, :3] = torch.nan
-        found = decoder.extend([2, 3, 3])[2]
-        torch.testing.assert_close(found, load_policy(llama)(torch.tensor([[*last, 3]])).logits[0, -1])
+            keys[1, :, :3] = values[1, :, :3] = torch.nan
+        found = decoder.extend([2, 3, 3])[1]
+        torch.testing.assert_close(found, load_policy(llama)(torch.tensor([[*first, 3]])).logits[0, -1])
 
 
 @pytest.mark.parametrize("rounds", [False, True])

@@ -18,6 +18,7 @@ from greenroom.models import attention, graphs, kernels
 from greenroom.models.cache import Cache, DecodeStep, Prefill
 from greenroom.models.compiled.library import library
 from greenroom.models.compiled.llama_step import LlamaStep
+from greenroom.models.compiled.twins import Twin, regrouped, twins_of
 from greenroom.models.frozen import frozen_forwards
 from greenroom.models.networks import Network, PolicyNetwork
 from greenroom.models.packing import Query, pack
@@ -101,18 +102,18 @@ class LlamaDecoder(TunedDecoder):
     def __init__(self, built: ctypes.CDLL, policy: PolicyNetwork, slots: int, capacity: int) -> None:
         super().__init__(policy, slots, capacity)
         self._compiled_step = LlamaStep(built, policy.backbone, self.cache, policy.compute.products.rounds)
-        self._beginnings: list[list[int]] = []
+        self._twins: list[Twin] = []
 
     @torch.inference_mode()
     def admit(self, sequences: Sequence[Sequence[int]]) -> Tensor:
-        self._beginnings += map(list, sequences)
-        self._compiled_step.pair_up(self._beginnings)
+        self._twins += twins_of(sequences, first_slot=len(self._twins))
+        self._compiled_step.pair_up(self._twins)
         return super().admit(sequences)
 
     @torch.inference_mode()
     def keep(self, slots: Sequence[int]) -> None:
-        self._beginnings = [self._beginnings[slot] for slot in slots]
-        self._compiled_step.pair_up(self._beginnings)
+        self._twins = regrouped([self._twins[slot] for slot in slots])
+        self._compiled_step.pair_up(self._twins)
         super().keep(slots)
 
     def _step(self, tokens: Tensor, positions: Tensor) -> Tensor:

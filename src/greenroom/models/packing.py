@@ -63,7 +63,7 @@ def pack(queries: Sequence[Query], budget: int, rank: int = 0, ranks: int = 1) -
     row, previous = Row(), list[int]()
     for index in _share(order, needed, rank, ranks) if ranks > 1 else order:
         tokens = needed[index]
-        shared = _common_length(previous, tokens)
+        shared = common_length(previous, tokens)
         if row.branches and (shared < len(tokens) or not budget) and len(row) + len(tokens) - shared > budget:
             yield row
             row, shared = Row(), 0
@@ -73,27 +73,14 @@ def pack(queries: Sequence[Query], budget: int, rank: int = 0, ranks: int = 1) -
         yield row
 
 
-def twins(sequences: Sequence[list[int]]) -> list[tuple[int, int]]:
-    """For each, a sequence that begins alike, and for how many tokens. They are chosen so that few copies are read."""
-    order = sorted(range(len(sequences)), key=sequences.__getitem__)
-    alike = np.array([_common_length(sequences[before], sequences[each]) for before, each in pairwise(order)])
-    found = {index: (index, len(sequences[index])) for index in order[:1]}
-    for place, (before, index) in enumerate(pairwise(order)):
-        twin, shared = found[before][0], min(found[before][1], int(alike[place]))
-        # With the neighbour as their twin, all that follow share more, but its copy of what they shared is read too.
-        saved = (np.minimum.accumulate(alike[place:]) - shared).clip(min=0).sum()
-        found[index] = (before, int(alike[place])) if saved > shared else (twin, shared)
-    return [found[index] for index in range(len(sequences))]
-
-
 def _share(order: list[int], sequences: list[list[int]], rank: int, ranks: int) -> list[int]:
     """A run of neighbours, so that they still share their prefixes, with about as many tokens as the other ranks'."""
     ordered = [sequences[index] for index in order]
-    costs = np.array([len(each) - _common_length(before, each) for before, each in pairwise([[], *ordered])])
+    costs = np.array([len(each) - common_length(before, each) for before, each in pairwise([[], *ordered])])
     owners = (np.cumsum(costs) - costs / 2) * ranks // (costs.sum() + 1)
     return [index for index, owner in zip(order, owners, strict=True) if owner == rank]
 
 
-def _common_length(first: list[int], second: list[int]) -> int:
+def common_length(first: list[int], second: list[int]) -> int:
     differences = (place for place, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
     return next(differences, min(len(first), len(second)))

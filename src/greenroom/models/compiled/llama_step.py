@@ -11,10 +11,10 @@ from greenroom.models.cache import Cache
 from greenroom.models.compiled.attention import rooms, settings
 from greenroom.models.compiled.linear import packed
 from greenroom.models.compiled.structures import Buffers, Layer, Linear, Matrix, Norm
+from greenroom.models.compiled.twins import Twin
 from greenroom.models.kernels import side_by_side
 from greenroom.models.llama import attention_of, projections
 from greenroom.models.lora import merged_weights
-from greenroom.models.packing import twins
 
 
 class LlamaStep:
@@ -47,9 +47,8 @@ class LlamaStep:
         self._built.step_llama(*model, self._buffers, self._sequences.data_ptr(), live, self._rooms)
         return self._normed[:live]
 
-    def pair_up(self, beginnings: Sequence[list[int]]) -> None:
-        """Live sequences that begin alike all read that part of the cache in one slot."""
-        self._sequences[: len(beginnings), 1:] = torch.tensor(twins(beginnings)).view(len(beginnings), 2)
+    def pair_up(self, twins: Sequence[Twin]) -> None:
+        self._sequences[: len(twins), 1:] = torch.tensor(twins).view(len(twins), 2)
 
     def _layer(self, layer: Any, heads: int, width: int) -> Layer:
         attention, (query, key, value, output, gate, up, down) = attention_of(layer), projections(layer)

@@ -1,0 +1,35 @@
+"""Sequences that begin alike read that part of the cache in one slot, so that it comes from main memory once."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from greenroom.models.packing import common_length
+
+
+class Twin(NamedTuple):
+    slot: int
+    shared: int  # tokens
+
+
+def twins_of(sequences: Sequence[Sequence[int]], first_slot: int) -> list[Twin]:
+    tokens = [list(each) for each in sequences]
+    order = sorted(range(len(tokens)), key=tokens.__getitem__)
+    alike = np.array([common_length(tokens[before], tokens[each]) for before, each in pairwise(order)])
+    alone = [Twin(first_slot + index, len(each)) for index, each in enumerate(tokens)]
+    twins = list(alone)
+    for place, (before, index) in enumerate(pairwise(order)):
+        ahead = np.minimum.accumulate(alike[place:])  # what each from here on has in common with `before`
+        # As a twin it would spare them the rest of that, at the price of a second copy of what it shares now.
+        if (ahead - twins[before].shared).clip(min=0).sum() > twins[before].shared:
+            twins[before] = alone[before]
+        twins[index] = Twin(twins[before].slot, min(twins[before].shared, int(ahead[0])))
+    return twins
+
+
+def regrouped(twins: Sequence[Twin]) -> list[Twin]:
+    """For when slots have moved. Of those that had one twin, the one that shares most takes its place."""
+    heirs = {twins[slot].slot: slot for slot in sorted(range(len(twins)), key=lambda slot: twins[slot].shared)}
+    return [Twin(heirs[each.slot], each.shared) for each in twins]
