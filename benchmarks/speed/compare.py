@@ -46,7 +46,7 @@ def compare(asked: argparse.Namespace, workload: str, dtype: str) -> None:
     ours = drive(sys.executable, "drive_greenroom.py", *common)
     after = Machine.measure(DTYPES[dtype])  # a shared host may be busy for the whole of one measurement
     machine = replace(before, flops=max(before.flops, after.flops), bandwidth=max(before.bandwidth, after.bandwidth))
-    print(f"  machine    {before} before, {after} after; the floors take the better of each")
+    print(f"  before     {before}\n  after      {after}; the floors take the best of both")
     print(f"  Greenroom  {_figures(ours)} (planned {ours['planned_gib']:.2f}), log-prob gap {ours['logprob_gap']:.1e}")
     least = floors(MODEL, ours["episodes"], machine)
     for phase, floor in [*least.items(), ("all", sum(least.values()))]:

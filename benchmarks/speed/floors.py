@@ -1,44 +1,53 @@
 """The least time that each phase could take here: its matrix work or its memory traffic, whichever takes longer."""
 
+import math
 import timeit
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
 
 import torch
 from torch import Tensor
 from transformers import AutoConfig
 
 from greenroom.models.kernels import Products, frozen_linear
-from greenroom.models.packing import Query, pack
+from greenroom.models.packing import Query, Row, pack
 
 Episode = tuple[list[int], int]  # its tokens, and how many of them were sampled
 
 _KERNELS = ("torch", "onednn", "compiled")
+_SUSTAINED_SECONDS = 10
 _OPTIMIZER_BYTES = 7 * 4  # a weight and two moments are read and written, and a gradient is read
 
 
 @dataclass(frozen=True)
 class Machine:
     flops: float
+    sustained_flops: float  # by the product that was fastest. The floors don't use it
     bandwidth: float
     number_bytes: int
 
     def __str__(self) -> str:
-        return f"{self.flops / 1e9:.0f} GFLOP/s and {self.bandwidth / 1e9:.1f} GB/s"
+        rates = f"{self.flops / 1e9:.0f} GFLOP/s at best, {self.sustained_flops / 1e9:.0f} sustained"
+        return f"{rates}, and {self.bandwidth / 1e9:.1f} GB/s"
 
     @classmethod
     def measure(cls, dtype: torch.dtype) -> "Machine":
         """The best that any kernel reaches, at any of several shapes."""
-        rates, reads = [], []
+        tried, reads = [], []
         far_beyond_cache = torch.randn(2**17, 1024)
         for kernel in _KERNELS:
             for rows, depth, width in [(1024, 576, 1536), (1024, 1536, 576), (512, 576, 576)]:
+                work = 2 * rows * depth * width
                 products = _products(kernel, dtype, torch.randn(rows, depth), torch.randn(width, depth))
-                rates += [2 * rows * depth * width / _fastest(each, 30) for each in products]
+                tried += [(work / _fastest(each, 30), work, each) for each in products]
             layer = frozen_linear(far_beyond_cache, None, torch.float32, kernel)
             reads.append(_fastest(partial(layer, torch.randn(1, 1024)), 5))
-        return cls(max(rates), far_beyond_cache.nbytes / min(*reads, _fastest(far_beyond_cache.sum, 5)), dtype.itemsize)
+        bandwidth = far_beyond_cache.nbytes / min(*reads, _fastest(far_beyond_cache.sum, 5))
+        best, work, product = max(tried, key=itemgetter(0))
+        calls = math.ceil(_SUSTAINED_SECONDS * best / work)
+        return cls(best, calls * work / timeit.timeit(product, number=calls), bandwidth, dtype.itemsize)
 
 
 def floors(model: str, steps: Sequence[Sequence[Episode]], machine: Machine) -> dict[str, float]:
@@ -49,14 +58,15 @@ def floors(model: str, steps: Sequence[Sequence[Episode]], machine: Machine) -> 
     body, head = layers * hidden * (2 * queries + 2 * keys + 3 * config.intermediate_size), config.vocab_size * hidden
     seconds = dict.fromkeys(["rollout", "reference", "critic", "actor"], 0.0)
     for episodes in steps:
-        [row] = pack([Query(tokens, [len(tokens) - 2]) for tokens, _ in episodes], budget=2**62)
+        row = _tree([tokens[:-1] for tokens, _ in episodes])
         body_pass = 2 * body * len(row) + 4 * layers * queries * (sum(row.positions) + len(row))
         unscored = max(len(row) - sum(actions for _, actions in episodes), 0)  # the last layer needs only their keys
         body_pass -= 2 * unscored * (body // layers - 2 * hidden * keys)
         policy_pass = body_pass + 2 * head * sum(actions for _, actions in episodes)
         weights = (body + head) * machine.number_bytes
-        cached = sum(sum(range(len(tokens) - actions + 1, len(tokens))) for tokens, actions in episodes)
-        decoding = max(actions for _, actions in episodes) * weights + cached * 2 * layers * keys * machine.number_bytes
+        longest = max(actions for _, actions in episodes)
+        cached = sum(_cached_tokens(episodes, sampled) for sampled in range(1, longest))
+        decoding = longest * weights + cached * 2 * layers * keys * machine.number_bytes
         training = 3 * weights + _OPTIMIZER_BYTES * (body + head)
         needs = [
             (policy_pass, decoding),
@@ -67,6 +77,16 @@ def floors(model: str, steps: Sequence[Sequence[Episode]], machine: Machine) -> 
         for phase, (work, traffic) in zip(seconds, needs, strict=True):
             seconds[phase] += max(work / machine.flops, traffic / machine.bandwidth)
     return seconds
+
+
+def _tree(sequences: Sequence[list[int]]) -> Row:
+    [row] = pack([Query(tokens, [len(tokens) - 1]) for tokens in sequences], budget=2**62)
+    return row
+
+
+def _cached_tokens(episodes: Sequence[Episode], sampled: int) -> int:
+    """What the decode step reads that comes after `sampled` tokens of each response."""
+    return len(_tree([tokens[: sampled - actions] for tokens, actions in episodes if actions > sampled]))
 
 
 def _products(kernel: str, dtype: torch.dtype, inputs: Tensor, weight: Tensor) -> list[Callable[[], object]]:
