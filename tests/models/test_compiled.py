@@ -88,10 +88,14 @@ def test_operands_are_rounded_just_as_torch_rounds_them(built, by_rows):
             torch.testing.assert_close(found.flatten(), numbers.bfloat16().float(), atol=0, rtol=0, equal_nan=True)
 
 
-def test_a_packed_layer_deeper_than_is_rounded_at_a_time(built):
+@pytest.mark.parametrize("rounds", [False, True])
+def test_a_packed_layer_deeper_than_is_taken_at_a_time(built, rounds):
     torch.manual_seed(0)
-    weight, inputs = torch.randint(-8, 8, (2, 45, 1501)).float()  # so that the sums are exact
-    assert torch.equal(PackedLinear(built, weight, None, rounds=True)(inputs), inputs @ weight.T)
+    for depth in (191, 192, 193, 384, 385, 1501):
+        weight, inputs = torch.randint(-8, 8, (2, 45, depth)).float()  # so that the sums are exact
+        layer = PackedLinear(built, weight, weight[:, 0], rounds)
+        for rows in (1, 9, 45):
+            assert torch.equal(layer(inputs[:rows]), linear(inputs[:rows], weight, weight[:, 0]))
 
 
 @pytest.mark.parametrize("inputs", [torch.zeros(2, 5), torch.zeros(2, 4).half(), torch.zeros(2, 4, device="meta")])
@@ -249,7 +253,7 @@ def test_samples_of_a_prompt_read_one_copy_of_it_for_as_long_as_they_live(llama,
         decoder.admit([ended, [9, 6, 8], last, first])
         decoder.keep([1, 3, 2])
         for keys, values in decoder.cache._layers.values():
-            keys[1, :, :3] = values[1, :, :3] = torch.nan
+            keys[1, :, :3] = values[1, :, :3] = torch.nan  # of two equal heirs, the last is the twin
         found = decoder.extend([2, 3, 3])[1]
         torch.testing.assert_close(found, load_policy(llama)(torch.tensor([[*first, 3]])).logits[0, -1])
 
