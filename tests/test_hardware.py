@@ -102,6 +102,12 @@ def test_emulated_bf16_is_warned_of(monkeypatch, llama, caplog, features, gcc_ha
     assert ("bf16 is emulated" in caplog.text) == warns
 
 
+def test_a_gpu_has_its_own_bf16(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {**INTEL, "sse2": True})
+    config = ComputeConfig(kernels="torch", decode_kernels="torch", micro_batch_tokens=64)
+    assert not hardware.emulates_bf16(hardware.settled_compute(config, torch.device("cuda"), "bf16"))
+
+
 @pytest.mark.parametrize(("family", "dtype"), [("llama", "fp16"), ("gpt2", "bf16")])
 def test_compiled_kernels_that_were_asked_for_are_not_dropped_in_silence(family, dtype, tmp_path, caplog):
     assert not plan_for(save_tiny(tmp_path, family), {**COMPILED, "dtype": dtype}).compute.compiled

@@ -85,7 +85,7 @@ def _tree(sequences: Sequence[list[int]]) -> Row:
 
 
 def _cached_tokens(episodes: Sequence[Episode], sampled: int) -> int:
-    """What the decode step reads that comes after `sampled` tokens of each response."""
+    """The distinct tokens that a decode step reads, once each response has `sampled` tokens."""
     return len(_tree([tokens[: sampled - actions] for tokens, actions in episodes if actions > sampled]))
 
 

@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 import torch
-from loops import plan_for, relative_error
+from loops import COMPILED, plan_for, relative_error, save_random_critic
 from ranks.jobs import assert_same_run, first_moments, train
 from runs.toy import lines, write_rows
 from tiny import save_tiny, tiny_model, tiny_tokenizer
@@ -45,6 +45,10 @@ def kernels_are_built():
     return library() is not None
 
 
+def rounds_in_products(model):
+    return kernels_are_built() and plan_for(model, {**COMPILED, "dtype": "bf16"}).compute.products.rounds
+
+
 @pytest.mark.skipif(not has_compiler(), reason="needs gcc on Linux")
 def test_with_the_compiled_kernels(compare, ranks, llama):
     assert all(ranks(2).do(kernels_are_built)) and kernels_are_built()  # a failed build only slows a run
@@ -55,12 +59,14 @@ def test_with_the_compiled_kernels(compare, ranks, llama):
 def test_with_products_that_round_to_bf16(ranks, llama, tmp_path):
     """Each sequence has its own row: the gradient of a shared prefix is summed before it is rounded."""
     settings = ["compute.kernels=compiled", "compute.decode_kernels=compiled", "compute.micro_batch_tokens=1"]
-    settings += ["steps=1", "critic.warmup_steps=0"]
+    settings += ["steps=1", "critic.warmup_steps=0", f"critic.model={save_random_critic(tmp_path / 'critic')}"]
+    assert all(ranks(2).do(rounds_in_products, llama))
     ranks(2).do(train, llama, tmp_path / "many", *settings, "dtype=bf16")
     one, exact = (train(llama, tmp_path / dtype, *settings, f"dtype={dtype}") for dtype in ("bf16", "fp32"))
     for role in ("actor", "critic"):
         found, expected, unrounded = (first_moments(run, 1, role) for run in (tmp_path / "many", one, exact))
-        assert relative_error(found, expected) < relative_error(unrounded, expected) / 4
+        # The last bound is bf16's: other episodes would make the one before it loose.
+        assert 4 * relative_error(found, expected) < relative_error(unrounded, expected) < 0.02
 
 
 def warnings_of_a_run(model, folder):

@@ -44,7 +44,7 @@ def choose_dtype(setting: str, device: torch.device) -> str:
 
 
 def emulates_bf16(compute: Compute) -> bool:
-    """Of torch's own products, that is known only on x86."""
+    """For torch's own products, only an x86 CPU's features tell."""
     if compute.products.rounds:
         return not compiler_has_bf16()
     on_x86 = compute.device.type == "cpu" and bool(torch.cpu.get_capabilities().get("sse2"))

@@ -171,7 +171,7 @@ def _fit_to_machine(config: Config, footprint: Footprint, sharers: int) -> dict[
     )
     compute = hardware.settled_compute(settled, device, config.dtype)
     if hardware.emulates_bf16(compute):
-        log.warning("bf16 is emulated here, as the CPU or gcc lacks its instructions. dtype=fp32 is faster.")
+        log.warning("bf16 is emulated on this machine, which makes training slow. Set dtype=fp32.")
     return {
         "config": config.model_copy(update={"offload": offload, "compute": settled}),
         "compute": compute,

@@ -1,4 +1,7 @@
-"""Sequences that begin alike read that part of the cache in one slot, so that it comes from main memory once."""
+"""Sequences that begin alike, and are admitted together, read that part of the cache in one slot: their twin's.
+
+So it comes from main memory once. A twin is its own twin too, and no other in its group shares more than it does.
+"""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -22,7 +25,7 @@ def twins_of(sequences: Sequence[Sequence[int]], first_slot: int) -> list[Twin]:
     twins = list(alone)
     for place, (before, index) in enumerate(pairwise(order)):
         ahead = np.minimum.accumulate(alike[place:])  # what each from here on has in common with `before`
-        # As a twin it would spare them the rest of that, at the price of a second copy of what it shares now.
+        # A new group around `before` shares more tokens, but needs its own copy of those that are shared already.
         if (ahead - twins[before].shared).clip(min=0).sum() > twins[before].shared:
             twins[before] = alone[before]
         twins[index] = Twin(twins[before].slot, min(twins[before].shared, int(ahead[0])))
