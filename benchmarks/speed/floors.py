@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from greenroom.models.kernels import Products, frozen_linear
-from greenroom.models.packing import Query, Row, pack
+from greenroom.models.packing import tree
 
 Episode = tuple[list[int], int]  # its tokens, and how many of them were sampled
 
@@ -58,7 +58,7 @@ def floors(model: str, steps: Sequence[Sequence[Episode]], machine: Machine) -> 
     body, head = layers * hidden * (2 * queries + 2 * keys + 3 * config.intermediate_size), config.vocab_size * hidden
     seconds = dict.fromkeys(["rollout", "reference", "critic", "actor"], 0.0)
     for episodes in steps:
-        row = _tree([tokens[:-1] for tokens, _ in episodes])
+        row = tree([tokens[:-1] for tokens, _ in episodes])
         body_pass = 2 * body * len(row) + 4 * layers * queries * (sum(row.positions) + len(row))
         unscored = max(len(row) - sum(actions for _, actions in episodes), 0)  # the last layer needs only their keys
         body_pass -= 2 * unscored * (body // layers - 2 * hidden * keys)
@@ -79,14 +79,9 @@ def floors(model: str, steps: Sequence[Sequence[Episode]], machine: Machine) -> 
     return seconds
 
 
-def _tree(sequences: Sequence[list[int]]) -> Row:
-    [row] = pack([Query(tokens, [len(tokens) - 1]) for tokens in sequences], budget=2**62)
-    return row
-
-
 def _cached_tokens(episodes: Sequence[Episode], sampled: int) -> int:
     """The distinct tokens that a decode step reads, once each response has `sampled` tokens."""
-    return len(_tree([tokens[: sampled - actions] for tokens, actions in episodes if actions > sampled]))
+    return len(tree([tokens[: sampled - actions] for tokens, actions in episodes if actions > sampled]))
 
 
 def _products(kernel: str, dtype: torch.dtype, inputs: Tensor, weight: Tensor) -> list[Callable[[], object]]:

@@ -63,7 +63,7 @@ def pack(queries: Sequence[Query], budget: int, rank: int = 0, ranks: int = 1) -
     row, previous = Row(), list[int]()
     for index in _share(order, needed, rank, ranks) if ranks > 1 else order:
         tokens = needed[index]
-        shared = common_length(previous, tokens)
+        shared = _common_length(previous, tokens)
         if row.branches and (shared < len(tokens) or not budget) and len(row) + len(tokens) - shared > budget:
             yield row
             row, shared = Row(), 0
@@ -73,14 +73,19 @@ def pack(queries: Sequence[Query], budget: int, rank: int = 0, ranks: int = 1) -
         yield row
 
 
+def tree(sequences: Sequence[Sequence[int]]) -> Row:
+    """All of them in one row, however long."""
+    return next(pack([Query(each, [len(each) - 1]) for each in sequences], budget=2**62), Row())
+
+
 def _share(order: list[int], sequences: list[list[int]], rank: int, ranks: int) -> list[int]:
     """A run of neighbours, so that they still share their prefixes, with about as many tokens as the other ranks'."""
     ordered = [sequences[index] for index in order]
-    costs = np.array([len(each) - common_length(before, each) for before, each in pairwise([[], *ordered])])
+    costs = np.array([len(each) - _common_length(before, each) for before, each in pairwise([[], *ordered])])
     owners = (np.cumsum(costs) - costs / 2) * ranks // (costs.sum() + 1)
     return [index for index, owner in zip(order, owners, strict=True) if owner == rank]
 
 
-def common_length(first: list[int], second: list[int]) -> int:
+def _common_length(first: list[int], second: list[int]) -> int:
     differences = (place for place, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
     return next(differences, min(len(first), len(second)))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from greenroom.models.packing import common_length
+from greenroom.models.packing import tree
 
 
 class Twin(NamedTuple):
@@ -18,10 +18,9 @@ class Twin(NamedTuple):
 
 
 def twins_of(sequences: Sequence[Sequence[int]], first_slot: int) -> list[Twin]:
-    tokens = [list(each) for each in sequences]
-    order = sorted(range(len(tokens)), key=tokens.__getitem__)
-    alike = np.array([common_length(tokens[before], tokens[each]) for before, each in pairwise(order)])
-    alone = [Twin(first_slot + index, len(each)) for index, each in enumerate(tokens)]
+    branches = tree(sequences).branches
+    order, alike = [each.index for each in branches], np.array([each.shared for each in branches[1:]])
+    alone = [Twin(first_slot + index, len(each)) for index, each in enumerate(sequences)]
     twins = list(alone)
     for place, (before, index) in enumerate(pairwise(order)):
         ahead = np.minimum.accumulate(alike[place:])  # what each from here on has in common with `before`
