@@ -249,13 +249,18 @@ def test_a_run_repeats_exactly_and_equals_one_on_the_stock_path(family, size, lo
 @pytest.mark.parametrize("responses", [[[], [], []], [[2], [4, 2], [3, 3, 3]]], ids=["fresh", "resumed"])
 def test_samples_of_a_prompt_read_one_copy_of_it_for_as_long_as_they_live(llama, responses):
     policy, (ended, last, first) = loop_for(llama, COMPILED).actor.network, ([5, 6, 7, *each] for each in responses)
-    with decoding(policy, 4, 8) as decoder, torch.inference_mode():
-        decoder.admit([ended, [9, 6, 8], last, first])
-        decoder.keep([1, 3, 2])
-        for keys, values in decoder.cache._layers.values():
-            keys[1, :, :3] = values[1, :, :3] = torch.nan  # of two equal heirs, the last is the twin
-        found = decoder.extend([2, 3, 3])[1]
-        torch.testing.assert_close(found, load_policy(llama)(torch.tensor([[*first, 3]])).logits[0, -1])
+
+    def logits(spoil):
+        with decoding(policy, 4, 8) as decoder, torch.inference_mode():
+            decoder.admit([ended, [9, 6, 8], last, first])
+            decoder.keep([1, 3, 2])
+            for keys, values in decoder.cache._layers.values() if spoil else []:
+                keys[1, :, :3] = values[1, :, :3] = torch.nan  # of two equal heirs, the last is the twin
+            return decoder.extend([2, 3, 3]).clone()
+
+    found = logits(spoil=True)
+    assert torch.equal(found, logits(spoil=False))
+    torch.testing.assert_close(found[1], load_policy(llama)(torch.tensor([[*first, 3]])).logits[0, -1])
 
 
 @pytest.mark.parametrize("rounds", [False, True])
