@@ -1,12 +1,16 @@
 """Plain CPU versions of what only CUDA has, so that the code around it runs everywhere."""
 
+import sys
 from contextlib import nullcontext
 from itertools import pairwise
+from types import SimpleNamespace
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from greenroom.models import graphs
+from greenroom.models import decoders, graphs, kernels
+from greenroom.models.cache import DecodeStep
+from greenroom.models.rowwise import Rowwise
 from greenroom.plan import hardware
 
 
@@ -15,6 +19,12 @@ def install(monkeypatch):
     monkeypatch.setattr(graphs, "capture", capture)
     monkeypatch.setattr(graphs, "waiting_forbidden", nullcontext)
     monkeypatch.setattr(hardware, "_has_flash_attention", lambda device: True)
+    monkeypatch.setattr(hardware, "_has_triton", lambda: True)
+    monkeypatch.setattr(kernels, "widened", widened)
+    monkeypatch.setitem(sys.modules, "greenroom.models.triton.rowwise", SimpleNamespace(TritonRowwise=HalfRowwise))
+    step = SimpleNamespace(TritonDecodeStep=decode_step)
+    monkeypatch.setitem(sys.modules, "greenroom.models.triton.cached_attention", step)
+    monkeypatch.setattr(decoders.TritonDecoder, "_masks_cache", True)
     for name in ("choose_kernels", "choose_decode_kernels"):
         monkeypatch.setattr(hardware, name, _as_on_cuda(getattr(hardware, name)))
 
@@ -40,6 +50,34 @@ def varlen_attn(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, scale, w
             weights = scores.masked_fill(~seen, -torch.inf).softmax(-1)
             outputs.append(torch.einsum("hqk,khd->qhd", weights, value[k0:k1].float()))
     return torch.cat(outputs).to(query.dtype)
+
+
+def widened(total, left, right):
+    assert left.dtype == right.dtype != torch.float32
+    with torch.autocast("cpu", enabled=False):
+        product = left.float() @ right.float()
+    return product if total is None else total.add_(product)
+
+
+def decode_step(cache, positions):
+    return DecodeStep(cache, positions, 0, cache.capacity - 1)
+
+
+class HalfRowwise(Rowwise):
+    """Gives the types that the Triton kernels give."""
+
+    def __init__(self, dtype):
+        self.dtype = dtype
+
+    def normalize(self, inputs, weight, epsilon):
+        return super().normalize(inputs.float(), weight, epsilon).to(self.dtype)
+
+    def normalize_back(self, gradient, inputs, weight, epsilon):
+        for_inputs, for_weight = super().normalize_back(gradient.float(), inputs.float(), weight, epsilon)
+        return for_inputs.to(inputs.dtype), for_weight
+
+    def rotate(self, inputs, cosines, sines, direction):
+        return super().rotate(inputs.float(), cosines, sines, direction).to(inputs.dtype)
 
 
 class _Tape(TorchDispatchMode):

@@ -8,10 +8,12 @@ import pytest
 import torch
 from gpu import stand_ins
 from loops import relative_error
-from models.test_tuned_path import TUNED, assert_same_logprobs_and_gradients, forest, stock
+from models.test_tuned_path import ODD_LLAMAS, TUNED, assert_same_logprobs_and_gradients, forest, scrambled
+from models.test_tuned_path import stock as unscrambled
 from tiny import FAMILIES, tiny_model
 
 from greenroom.models import decoders, graphs
+from greenroom.models.cache import DecodeStep
 from greenroom.models.decoders import bucket, decoding
 from greenroom.models.kernels import Products
 from greenroom.models.networks import Compute, PolicyNetwork
@@ -19,16 +21,21 @@ from greenroom.models.packing import Query, pack
 from greenroom.models.probe import choose_path
 from greenroom.rollout.sampling import sample
 
-FP32, BF16 = torch.float32, torch.bfloat16
+FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
+LLAMAS = ["llama", "mistral", "qwen2", "qwen3"]
 DENSE = [family for family in TUNED if family != "mixtral"]  # whether experts can be recorded depends on the GPU
 only_stand_ins = pytest.mark.parametrize("device", ["cpu"], indirect=True)
 
 
-def network(family, device, dtype=FP32, **paths):
-    compute = Compute(torch.device(device), dtype, Products("torch"), row_tokens=512, **paths)
-    policy = PolicyNetwork(tiny_model(family).to(device), compute)
+def network(family, device, dtype=FP32, triton=False, changes=None, **paths):
+    compute = Compute(torch.device(device), dtype, Products("torch", widens=triton), 512, triton=triton, **paths)
+    policy = PolicyNetwork(scrambled(tiny_model(family, **changes or {})).to(device), compute)
     choose_path("actor", policy)
     return policy
+
+
+def stock(family, **changes):
+    return scrambled(unscrambled(family, **changes))
 
 
 @pytest.fixture
@@ -52,10 +59,22 @@ def test_tuned_logprobs_and_gradients_equal_the_stock_models(device, family, dty
     policy, model, sequences = network(family, device, dtype, varlen=dtype == BF16), stock(family), forest(0, 40)
     assert policy.tuned == (family in TUNED)
     assert policy.compute.varlen == (dtype == BF16 and family != "gemma2")
+    assert_close_logprobs_and_gradients(policy, model, sequences, tolerance)
+
+
+@pytest.mark.parametrize(("family", "changes"), [*((each, {}) for each in TUNED), *ODD_LLAMAS])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(FP16, 0.01), (BF16, 0.08)], ids=["fp16", "bf16"])
+def test_logprobs_and_gradients_with_triton_equal_the_stock_models(device, family, changes, dtype, tolerance):
+    policy = network(family, device, dtype, triton=True, changes=changes, varlen=True)
+    assert policy.compute.triton and policy.runs_as_llama == (family in LLAMAS)
+    assert_close_logprobs_and_gradients(policy, stock(family, **changes), forest(0, 40), tolerance)
+
+
+def assert_close_logprobs_and_gradients(policy, model, sequences, tolerance):
     [row] = pack([Query(each, range(len(each) - 1)) for each in sequences], 512)
     ordered = [torch.tensor(sequences[branch.index]) for branch in row.branches]
     tokens = torch.cat([each[1:] for each in ordered])
-    found = policy.logprobs(policy.features(row), tokens.to(device), 1.0)[0]
+    found = policy.logprobs(policy.features(row), tokens.to(policy.compute.device), 1.0)[0]
     logits = torch.cat([model(each[None, :-1]).logits[0] for each in ordered])
     expected = logits.log_softmax(-1)[range(len(tokens)), tokens]
     found.sum().backward()
@@ -92,10 +111,20 @@ def test_decoding_equals_the_stock_model(device, family, small_buckets):
         torch.testing.assert_close(found, expected, atol=5e-5, rtol=0)
 
 
-@pytest.mark.parametrize("family", ["qwen2", "gemma2"])
+@pytest.mark.parametrize(("family", "changes"), [*((each, {}) for each in [*LLAMAS, "gpt2"]), *ODD_LLAMAS])
 @torch.no_grad()
-def test_graphs_equal_eager_steps_in_bf16_also_after_the_weights_change(device, family, small_buckets, monkeypatch):
-    policy, results = network(family, device, BF16, graphs=True), []
+def test_decoding_with_triton_equals_the_stock_model(device, family, changes, small_buckets):
+    policy, model = network(family, device, FP16, triton=True, changes=changes, graphs=True), stock(family, **changes)
+    assert policy.compute.triton and policy.compute.graphs
+    for live, found in coming_and_going(policy):
+        expected = torch.stack([model(torch.tensor([each])).logits[0, -1] for each in live]).log_softmax(-1)
+        torch.testing.assert_close(found, expected, atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize(("family", "triton"), [("qwen2", False), ("qwen2", True), ("gemma2", False)])
+@torch.no_grad()
+def test_graphs_equal_eager_steps_also_after_the_weights_change(device, family, triton, small_buckets, monkeypatch):
+    policy, results = network(family, device, BF16, triton, graphs=True), []
     assert policy.compute.graphs
     for _ in range(2):
         results.append(torch.cat([logprobs for _, logprobs in coming_and_going(policy)]))
@@ -144,6 +173,24 @@ def test_a_path_that_fails_its_check_is_dropped_alone_with_a_notice(device, faul
     policy = network("mistral", device, BF16, varlen=True, graphs=True)
     assert policy.tuned and policy.compute == replace(sound, **{path: False})
     assert {"varlen": "without FlashAttention", "graphs": "without CUDA graphs"}[path] in caplog.text
+
+
+TRITON_FAULTS = {
+    "no compiler": ("gpu.stand_ins.HalfRowwise.summarize", refuse),
+    "wrong gate": ("gpu.stand_ins.HalfRowwise.gate", lambda self, gates, ups: gates * ups),
+    "no wide sums": ("greenroom.models.kernels.widened", refuse),
+    "short attention": ("gpu.stand_ins.DecodeStep", lambda cache, at, *span: DecodeStep(cache, at // 2, *span)),
+}
+
+
+@only_stand_ins
+@pytest.mark.parametrize("fault", TRITON_FAULTS)
+def test_faulty_triton_kernels_are_dropped_and_results_stay_right(device, fault, monkeypatch, caplog):
+    monkeypatch.setattr(*TRITON_FAULTS[fault])
+    policy = network("qwen3", device, BF16, triton=True, varlen=True, graphs=True)
+    assert "without the Triton kernels" in caplog.text and not policy.runs_as_llama
+    assert policy.compute == network("qwen3", device, BF16, varlen=True, graphs=True).compute
+    assert_close_logprobs_and_gradients(policy, stock("qwen3"), forest(0, 40), 0.08)
 
 
 def test_a_model_that_waits_for_the_device_is_not_recorded(device, caplog):

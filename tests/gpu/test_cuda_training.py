@@ -7,7 +7,10 @@ from runs.toy import lines, run_toy
 from safetensors.torch import load_file
 from tiny import save_tiny
 
+from greenroom.plan import hardware
+
 only_cuda = pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+TRITON = {"compute.kernels": "triton"}  # which `auto` takes for a model of real size
 OFFLOADED = {"offload": True, "actor.kl_coef": 0.1}
 
 
@@ -23,26 +26,37 @@ def tokens(reports):
     ("settings", "chosen"),
     [
         ({"dtype": "bf16"}, ("flash", "graphs")),
+        ({"dtype": "bf16", **TRITON}, ("triton", "graphs")),
         ({"dtype": "fp32"}, ("torch", "graphs")),
+        ({"dtype": "fp32", **TRITON}, ("torch", "graphs")),
         ({"dtype": "bf16", "compute.kernels": "torch", "compute.decode_kernels": "torch"}, ("torch", "torch")),
     ],
 )
 def test_the_choices_are_recorded_in_the_config(device, llama, settings, chosen):
     plan = plan_for(llama, {"device": device, **settings})
     assert (plan.config.compute.kernels, plan.config.compute.decode_kernels) == chosen
-    assert (plan.compute.varlen, plan.compute.graphs) == (chosen[0] == "flash", chosen[1] == "graphs")
+    assert (plan.compute.varlen, plan.compute.graphs) == (chosen[0] != "torch", chosen[1] == "graphs")
+    assert plan.compute.triton == (chosen[0] == "triton")
 
 
-def test_a_gpu_runs_config_gets_the_cpus_own_kernels_on_a_cpu(llama):
-    moved = plan_for(llama, {"compute.kernels": "flash", "compute.decode_kernels": "graphs"})
+@pytest.mark.parametrize(("parameters", "chosen"), [(10**6, "flash"), (10**8, "triton")])
+def test_auto_compiles_only_for_a_model_of_real_size(device, parameters, chosen):
+    assert hardware.choose_kernels("auto", torch.device(device), "bf16", parameters) == chosen
+
+
+@pytest.mark.parametrize("kernels", ["flash", "triton"])
+def test_a_gpu_runs_config_gets_the_cpus_own_kernels_on_a_cpu(llama, kernels):
+    moved = plan_for(llama, {"compute.kernels": kernels, "compute.decode_kernels": "graphs"})
     assert moved.compute == plan_for(llama).compute
 
 
 @pytest.mark.parametrize(
     "settings", [{}, {"dtype": "fp16"}, {"actor.lora": {"rank": 2}, **OFFLOADED}], ids=["bf16", "fp16", "lora"]
 )
-def test_the_sampler_and_the_learner_agree_in_half_precision(device, llama, settings):
-    loop = loop_for(llama, {"device": device, "dtype": "bf16", **settings})
+@pytest.mark.parametrize("kernels", ["flash", "triton"])
+def test_the_sampler_and_the_learner_agree_in_half_precision(device, llama, settings, kernels):
+    loop = loop_for(llama, {"device": device, "dtype": "bf16", "compute.kernels": kernels, **settings})
+    assert loop.actor.network.compute.triton == (kernels == "triton")
     assert loop.actor.network.compute.varlen and loop.actor.network.compute.graphs
     assert all(report.metrics["actor/logprob_gap"] < 0.03 for report in run(loop, 3))
 
@@ -55,6 +69,27 @@ def test_training_equals_the_stock_paths_on_the_cpu(device, llama, settings):
     assert tokens(run(ours, 3)) == tokens(run(plain, 3))
     assert len(found) == 3
     assert all(relative_error(flat(a).cpu(), flat(b)) < 1e-2 for a, b in zip(found, expected, strict=True))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"rollout.lag": 1, **OFFLOADED},
+        {"actor.lora": {"rank": 2}, "critic.lora": {"rank": 2}},
+        {"compute.micro_batch_tokens": 16, "actor.entropy_coef": 0.1},
+    ],
+    ids=["plain", "lag 1", "lora", "checkpointed"],
+)
+def test_training_with_triton_equals_the_stock_paths_on_the_cpu(device, llama, settings):
+    ours = loop_for(llama, {"device": device, "dtype": "fp16", **TRITON, **settings})
+    plain = loop_for(llama, {"compute.forward": "stock", **settings})
+    watched = [(watch_gradients(ours.roles[name]), watch_gradients(role)) for name, role in plain.roles.items()]
+    assert all(role.network.runs_as_llama for role in ours.roles.values())
+    assert tokens(run(ours, 2)) == tokens(run(plain, 2))
+    for found, expected in watched:
+        assert len(found) == 2
+        assert all(relative_error(flat(a).cpu(), flat(b)) < 2e-2 for a, b in zip(found, expected, strict=True))
 
 
 @pytest.mark.parametrize("lag", [0, 1])

@@ -142,7 +142,7 @@ class ComputeConfig(Section):
 
     forward: Literal["auto", "stock"] = "auto"
     """`auto` packs rows and uses Greenroom's cache where a start-up check finds them equal to the stock forward."""
-    kernels: Literal["auto", "compiled", "onednn", "flash", "torch"] = "auto"
+    kernels: Literal["auto", "compiled", "onednn", "triton", "flash", "torch"] = "auto"
     """Training's kernels. `auto` follows from the hardware and the model's size, as speed.md and gpu.md say."""
     decode_kernels: Literal["auto", "compiled", "onednn", "graphs", "torch"] = "auto"
     """Sampling's. `compiled`, here too, is Greenroom's own: for a CPU, on Linux with gcc."""

@@ -1,7 +1,7 @@
-"""The start-up checks of FlashAttention and of graphs, each against the tuned path without it."""
+"""The start-up checks of FlashAttention, Triton and graphs, each against the tuned path without it."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,12 +15,13 @@ from greenroom.models.decoders import decodes, decoding
 from greenroom.models.networks import Compute, Network, PolicyNetwork
 from greenroom.models.packing import Query, pack
 from greenroom.models.tiles import PackedLayout
+from greenroom.models.triton.trials import triton_trials
 
 log = logging.getLogger(__name__)
 
 _SEQUENCES = [[1, 2, 3, 4, 5, 6, 7], [1, 2, 3, 4, 8, 9], [1, 3], [4, 5, 6]]
 _SHORT_WINDOW = 3  # the model's own is too long to show in these
-_FLASH_TOLERANCE = 0.03  # of the norm. A misplaced mask is off by tenths
+_KERNEL_TOLERANCE = 0.03  # of the norm. A misplaced mask is off by tenths
 _GRAPH_TOLERANCE = 1e-3  # the kernels are the same ones
 
 
@@ -31,10 +32,13 @@ class LayerCall:
 
 
 def confirm_cuda_paths(name: str, network: Network, calls: Sequence[LayerCall]) -> None:
-    """Switch off whichever of the two the network was given and fails with."""
+    """Switch off whichever of the three the network was given and fails with."""
     if network.compute.varlen and (reason := _failure(partial(_check_flash, network.compute, calls))):
         network.compute = replace(network.compute, varlen=False)
         log.warning("The %s runs without FlashAttention, which is slower: %s.", name, reason)
+    if network.compute.triton and (reason := _failure(partial(_check_triton, network, calls))):
+        network.compute = network.compute.without_triton()
+        log.warning("The %s runs without the Triton kernels, which is slower: %s.", name, reason)
     if network.compute.graphs and decodes(network) and (reason := _failure(partial(_check_graphs, network))):
         network.compute = replace(network.compute, graphs=False)
         log.warning("The %s samples without CUDA graphs, which is slower: %s.", name, reason)
@@ -60,7 +64,7 @@ def _check_flash(compute: Compute, calls: Sequence[LayerCall]) -> str | None:
         states = [each.to(compute.device, compute.dtype).float().requires_grad_() for each in drawn]
         found = _output_and_gradients(compute.layout(row), layer, states)
         expected = _output_and_gradients(PackedLayout(row, compute.device), layer, states)
-        if not all(_close(*pair, _FLASH_TOLERANCE) for pair in zip(found, expected, strict=True)):
+        if not _all_close(found, expected):
             return "it gives other results"
     return None
 
@@ -68,6 +72,14 @@ def _check_flash(compute: Compute, calls: Sequence[LayerCall]) -> str | None:
 def _output_and_gradients(layout: Layout, layer: Layer, states: list[Tensor]) -> list[Tensor]:
     output = layout.attend(layer, *states).float()
     return [output.detach(), *torch.autograd.grad(output.square().sum(), states)]
+
+
+@torch.no_grad()
+def _check_triton(network: Network, calls: Sequence[LayerCall]) -> str | None:
+    for name, found, expected in triton_trials(network, calls[0].layer, calls[0].shapes):
+        if not _all_close(found, expected):
+            return f"{name} gives other results"
+    return None
 
 
 def _check_graphs(policy: PolicyNetwork) -> str | None:
@@ -88,6 +100,11 @@ def _decode(policy: PolicyNetwork, guard: Callable[[], AbstractContextManager[No
         with guard():
             logits = torch.cat([decoder.extend(tokens) for tokens in steps])
     return logits - logits.mean(-1, keepdim=True)
+
+
+def _all_close(found: Iterable[Tensor], expected: Iterable[Tensor]) -> bool:
+    """Each of several tensors, or each row of one."""
+    return all(_close(one.float(), other, _KERNEL_TOLERANCE) for one, other in zip(found, expected, strict=True))
 
 
 def _close(found: Tensor, expected: Tensor, tolerance: float) -> bool:

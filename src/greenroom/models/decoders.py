@@ -19,7 +19,7 @@ from greenroom.models.cache import Cache, DecodeStep, Prefill
 from greenroom.models.compiled.library import library
 from greenroom.models.compiled.llama_step import LlamaStep
 from greenroom.models.compiled.twins import Twin, regrouped, twins_of
-from greenroom.models.frozen import frozen_forwards
+from greenroom.models.frozen import frozen_forwards, frozen_llama_layers
 from greenroom.models.networks import Network, PolicyNetwork
 from greenroom.models.packing import Query, pack
 
@@ -55,7 +55,11 @@ def decoding(policy: PolicyNetwork, slots: int, capacity: int) -> Iterator[Decod
         yield LlamaDecoder(built, policy, slots, capacity)
         return
     kind = BucketedDecoder if compute.graphs or compute.device.type == "cuda" else TunedDecoder
-    with kernels.replaced_forwards(frozen_forwards(policy.backbone, compute)):
+    layers = {}
+    if policy.runs_as_llama and compute.triton:
+        layers = frozen_llama_layers(policy.backbone, compute.rowwise())
+        kind = TritonDecoder if compute.launches_triton else kind
+    with kernels.replaced_forwards({**frozen_forwards(policy.backbone, compute), **layers}):
         yield kind(policy, slots, capacity)
 
 
@@ -89,8 +93,11 @@ class TunedDecoder:
     def _step(self, tokens: Tensor, positions: Tensor) -> Tensor:
         return self._forward(tokens, positions, int(self.cache.lengths.min()), int(self.cache.lengths.max()))
 
+    def _layout(self, positions: Tensor, shortest: int, longest: int) -> attention.Layout:
+        return DecodeStep(self.cache, positions, shortest, longest)
+
     def _forward(self, tokens: Tensor, positions: Tensor, shortest: int, longest: int) -> Tensor:
-        step = DecodeStep(self.cache, positions, shortest, longest)
+        step = self._layout(positions, shortest, longest)
         with self._policy.compute.autocast():
             return attention.hidden_states(self._policy.backbone, tokens[:, None], positions[:, None], step)[:, 0]
 
@@ -135,12 +142,28 @@ class BucketedDecoder(TunedDecoder):
         compute, live = self._policy.compute, len(tokens)
         self._inputs.zero_()  # spare rows idle at the start of slots that no live sequence has
         self._inputs[0, :live], self._inputs[1, :live] = tokens, positions
-        rows = min(bucket(live, _FEWEST_ROWS), self._inputs.shape[1])
-        span = min(bucket(int(self.cache.lengths.max()) + 1, _SHORTEST_SPAN), self.cache.capacity)
+        rows, span = min(bucket(live, _FEWEST_ROWS), self._inputs.shape[1]), self._span()
         step = partial(self._forward, self._inputs[0, :rows], self._inputs[1, :rows], 0, span - 1)
         if compute.graphs and (rows, span) not in self._graphs:
             self._graphs[rows, span] = graphs.capture(step, compute.device)
         return self._graphs.get((rows, span), step)()[:live]
+
+    def _span(self) -> int:
+        return min(bucket(int(self.cache.lengths.max()) + 1, _SHORTEST_SPAN), self.cache.capacity)
+
+
+class TritonDecoder(BucketedDecoder):
+    """Its attention finds each row's length for itself."""
+
+    _masks_cache = False
+
+    def _span(self) -> int:
+        return self.cache.capacity
+
+    def _layout(self, positions: Tensor, shortest: int, longest: int) -> attention.Layout:
+        from greenroom.models.triton.cached_attention import TritonDecodeStep
+
+        return TritonDecodeStep(self.cache, positions)
 
 
 def bucket(size: int, least: int) -> int:

@@ -1,6 +1,6 @@
 """Faster stand-ins for a model's layers, which hold for as long as its weights don't change."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from itertools import groupby
@@ -9,9 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from greenroom.models.attention import Layout
 from greenroom.models.kernels import Linear, frozen_linear, side_by_side
+from greenroom.models.llama import attention_of, projections
 from greenroom.models.lora import merged_weights
 from greenroom.models.networks import Compute
+from greenroom.models.rowwise import Rowwise
 
 # Projections that read the same input, by the names that most families give them.
 _SIBLINGS = {"q_proj": "qkv", "k_proj": "qkv", "v_proj": "qkv", "gate_proj": "gate_up", "up_proj": "gate_up"}
@@ -31,6 +34,41 @@ def frozen_forwards(backbone: nn.Module, compute: Compute) -> dict[nn.Module, Li
     modules: list[Any] = list(names)
     norms = [each for each in modules if hasattr(each, "variance_epsilon") and _is_plain_rms_norm(each.__class__)]
     return forwards | {norm: partial(_rms_norm, norm.weight, norm.variance_epsilon, norm.forward) for norm in norms}
+
+
+def frozen_llama_layers(backbone: Any, rowwise: Rowwise) -> dict[nn.Module, Callable[..., Tensor]]:
+    """Goes with `frozen_forwards`, and halves the kernels of a decode step on CUDA."""
+    return {layer: partial(_llama_layer, rowwise, layer) for layer in backbone.layers}
+
+
+def _llama_layer(
+    rowwise: Rowwise,
+    layer: Any,
+    hidden_states: Tensor,
+    *,
+    position_embeddings: Sequence[Tensor],
+    greenroom_layout: Layout,
+    **_: Any,
+) -> Tensor:
+    def normed(inputs: Tensor, norm: Any) -> Tensor:
+        rows = inputs.reshape(-1, len(norm.weight)).contiguous()
+        return rowwise.normalize(rows, norm.weight, norm.variance_epsilon).view(inputs.shape)
+
+    query, key, value, output, gate, up, down = projections(layer)
+    hidden, attention = hidden_states.flatten(0, 1), layer.self_attn
+    cosines, sines = (each.flatten(0, 1) for each in position_embeddings)
+
+    inputs = normed(hidden, layer.input_layernorm)
+    states = [query(inputs), key(inputs), value(inputs)]
+    for index, name in enumerate(["q_norm", "k_norm"]):
+        heads = normed(states[index], getattr(attention, name)) if hasattr(attention, name) else states[index]
+        states[index] = rowwise.rotate(heads, cosines, sines, 1)
+    by_head = (each.view(*hidden_states.shape[:2], -1, attention.head_dim).transpose(1, 2) for each in states)
+    attended = greenroom_layout.attend(attention_of(layer), *by_head).transpose(1, 2).reshape(len(hidden), -1)
+
+    hidden = hidden + output(attended)
+    inputs = normed(hidden, layer.post_attention_layernorm)
+    return (hidden + down(rowwise.gate(gate(inputs), up(inputs)))).view_as(hidden_states)
 
 
 @cache

@@ -43,12 +43,19 @@ def _onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
+def widened(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    if total is None:
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+
+
 @dataclass(frozen=True)
 class Products:
     """For callers that do their own backward pass. In half precision, torch's own products are oneDNN's already."""
 
     kernel: str  # "torch", "onednn" or "compiled"
     rounds: bool = False  # the compiled kernel's operands, to bf16
+    widens: bool = False  # operands in half precision can give their sums in fp32, as only CUDA offers
 
     def linear(self, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not self.is_special(rows, weight):
@@ -56,6 +63,13 @@ class Products:
         if self.kernel == "onednn":
             return _onednn(rows, weight, bias)
         product = self.added(None, rows, weight.T)
+        return product if bias is None else product.add_(bias)
+
+    def logits(self, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """`linear`, not rounded if that can be avoided."""
+        if not self.widens:
+            return self.linear(rows, weight, bias)
+        product = widened(None, rows, weight.T)
         return product if bias is None else product.add_(bias)
 
     def added(self, total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
@@ -67,6 +81,10 @@ class Products:
             return total.addmm_(left, right)
         product = _onednn(left, right.T) if special and has_onednn() else left @ right
         return product if total is None else total.add_(product)
+
+    def summed(self, total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+        """`added`, for a total in fp32."""
+        return widened(total, left, right) if self.widens else self.added(total, left, right)
 
     def is_special(self, left: Tensor, right: Tensor) -> bool:
         large = right.numel() >= (1 if self.rounds else _SMALLEST_WEIGHT) and left.numel() > 0

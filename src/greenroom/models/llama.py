@@ -1,7 +1,8 @@
-"""A Llama layer over a packed row on the CPU. Its tensors are fp32, also where its products round to bf16.
+"""A Llama layer over a packed row, which stands in for transformers' own.
 
-It stands in for transformers' own. It passes over memory less often, keeps half as much for the backward pass, and
-adds its weights' gradients straight to their `.grad`.
+It passes over memory less often, keeps half as much for the backward pass, and adds its weights' gradients straight to
+their `.grad`. Those and the residual stream are fp32. All else has the type that the norms give: fp32 on a CPU, also
+where the products round to bf16, and half precision on CUDA.
 """
 
 from collections.abc import Sequence
@@ -67,9 +68,9 @@ class Llama:
         attended = greenroom_layout.attend(attention_of(layer), *by_head).transpose(1, 2).reshape(len(whole), -1)
 
         hidden, attended = (whole, attended) if wanted is None else (whole[wanted], attended[wanted])
-        hidden = self._project(attended, None, output)[0].add_(hidden)
+        hidden = self._project(attended, None, output)[0] + hidden
         opened = self._project(hidden, layer.post_attention_layernorm, gate, up)
-        kept = torch.bfloat16 if self.products.rounds and torch.is_grad_enabled() else torch.float32
+        kept = torch.bfloat16 if self.products.rounds and torch.is_grad_enabled() else attended.dtype
         hidden = _Gated.apply(self, down, kept, *opened, *down.parameters())[None] + hidden  # FSDP warns of a view
         return hidden if wanted is None else hidden_states.index_copy(1, wanted, hidden)
 
@@ -88,17 +89,18 @@ def _normalized(rowwise: Rowwise, norm: Any, inputs: Tensor) -> Tensor:
 
 def _through(products: Products, layer: Any, inputs: Tensor) -> Tensor:
     base = unadapted(layer)
-    outputs = products.linear(inputs, base.weight, base.bias)
+    bias = None if base.bias is None else base.bias.to(inputs.dtype)
+    outputs = products.linear(inputs, base.weight.to(inputs.dtype), bias)
     return outputs if base is layer else adapted(outputs, layer, inputs)
 
 
 def _back_to_inputs(products: Products, layers: Sequence[Any], gradients: Sequence[Tensor]) -> Tensor:
     total = None
     for layer, gradient in zip(layers, gradients, strict=True):
-        total = products.added(total, gradient, unadapted(layer).weight)
+        total = products.added(total, gradient, unadapted(layer).weight.to(gradient.dtype))
         if unadapted(layer) is not layer:
             narrowing, widening, scale = factors(layer)
-            total.addmm_(gradient @ widening, narrowing, alpha=scale)
+            total.addmm_(gradient @ widening.to(gradient.dtype), narrowing.to(gradient.dtype), alpha=scale)
     assert total is not None
     return total
 
@@ -106,12 +108,12 @@ def _back_to_inputs(products: Products, layers: Sequence[Any], gradients: Sequen
 def _back_to_weights(products: Products, layer: Any, inputs: Tensor, gradient: Tensor) -> None:
     if unadapted(layer) is not layer:
         narrowing, widening, scale = factors(layer)
-        gradient_of(narrowing).addmm_((gradient @ widening).T, inputs, alpha=scale)
-        gradient_of(widening).addmm_(gradient.T, inputs @ narrowing.T, alpha=scale)
+        gradient_of(narrowing).add_((gradient @ widening.to(inputs.dtype)).T @ inputs, alpha=scale)
+        gradient_of(widening).add_(gradient.T @ (inputs @ narrowing.T.to(inputs.dtype)), alpha=scale)
     elif layer.weight.requires_grad:
-        layer.weight.grad = products.added(layer.weight.grad, gradient.T, inputs)
+        layer.weight.grad = products.summed(layer.weight.grad, gradient.T, inputs)
         if layer.bias is not None:
-            gradient_of(layer.bias).add_(gradient.sum(0))
+            gradient_of(layer.bias).add_(gradient.sum(0, dtype=torch.float32))
 
 
 # These two are given their layers' parameters only so that autograd knows to call `backward`.
@@ -146,7 +148,7 @@ class _Gated(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (llama, layer), opened = ctx.fixed, [each.float() for each in ctx.saved_tensors]
+        (llama, layer), opened = ctx.fixed, [each.to(gradient.dtype) for each in ctx.saved_tensors]
         for_gated = _back_to_inputs(llama.products, [layer], [gradient])
         for_gates, for_ups, gated = llama.rowwise.gate_back(for_gated, *opened)
         _back_to_weights(llama.products, layer, gated, gradient)

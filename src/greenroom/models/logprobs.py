@@ -33,8 +33,9 @@ class Projection:
         """Parts of the weight and the bias, in the compute type. They give the logits up to a constant per row."""
         weight, bias = self.weight.detach(), None if self.bias is None else self.bias.detach().to(self.dtype)
         # GPT-2's logits lie near -100, where bf16 moves in steps of 0.5. Softmax ignores a shift, so centre them.
-        # Products that round keep their sums in fp32, and do better with a checkpoint's bf16 weights as they are.
-        centre = weight.mean(0) if self.dtype != torch.float32 and self.softcap is None else None
+        # Products that keep their sums in fp32 do better with a checkpoint's bf16 weights as they are.
+        rounded = self.dtype != torch.float32 and not self.products.widens
+        centre = weight.mean(0) if rounded and self.softcap is None else None
         for start in range(0, len(weight), width):
             words = slice(start, min(start + width, len(weight)))
             part = weight[words] if centre is None else (weight[words] - centre)
@@ -68,7 +69,7 @@ class _Fused(torch.autograd.Function):
         inputs, chosen = features.to(head.dtype), torch.zeros_like(tokens, dtype=torch.float32)
         kept, summaries = [], []
         for words, weight, bias in head.blocks(CPU_BLOCK if features.is_cpu else _GPU_BLOCK):
-            logits = tempered(head.finish(head.products.linear(inputs, weight, bias)), temperature)
+            logits = tempered(head.finish(head.products.logits(inputs, weight, bias)), temperature)
             places, here = _places(tokens, words)
             chosen += logits.gather(1, places)[:, 0] * here
             summaries.append(head.rowwise.summarize(logits))
@@ -98,9 +99,9 @@ class _Fused(torch.autograd.Function):
             if head.bias is not None and head.bias.requires_grad:
                 gradient_of(head.bias)[words] += gradient.sum(0)
             gradient = gradient.to(head.dtype)
-            head.products.added(for_inputs, gradient, weight)
+            head.products.summed(for_inputs, gradient, weight)
             if head.weight.requires_grad:
-                head.products.added(gradient_of(head.weight)[words], gradient.T, inputs)
+                head.products.summed(gradient_of(head.weight)[words], gradient.T, inputs)
         return for_inputs, None, None, None
 
 

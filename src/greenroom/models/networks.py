@@ -50,6 +50,7 @@ class Compute:
     varlen: bool = False
     graphs: bool = False
     compiled: bool = False  # attention, and a Llama's work between its products
+    triton: bool = False  # the head's softmax; and a Llama's work between its products, and its cached attention
 
     @property
     def is_cpu_fp32(self) -> bool:
@@ -60,13 +61,25 @@ class Compute:
         return torch.bfloat16 if self.products.rounds else self.dtype
 
     def exact(self) -> "Compute":
-        return replace(self, dtype=torch.float32, products=replace(self.products, rounds=False))
+        return replace(self, dtype=torch.float32, products=kernels.Products(self.products.kernel))
+
+    def without_triton(self) -> "Compute":
+        return replace(self, triton=False, products=replace(self.products, widens=False))
+
+    @property
+    def launches_triton(self) -> bool:
+        """A probe in fp32 takes the same layers, on torch's kernels."""
+        return self.triton and self.dtype != torch.float32
 
     def built(self) -> ctypes.CDLL | None:
         """The compiled kernels, if passes over rows are to use them."""
         return library() if self.compiled and self.is_cpu_fp32 else None
 
     def rowwise(self) -> Rowwise:
+        if self.launches_triton:
+            from greenroom.models.triton.rowwise import TritonRowwise
+
+            return TritonRowwise(self.dtype)
         return CompiledRowwise(built) if (built := self.built()) else Rowwise()
 
     def autocast(self) -> AbstractContextManager[object]:
@@ -93,7 +106,8 @@ class Network:
         self._layers = [each for each in backbone.modules() if isinstance(each, GradientCheckpointingLayer)]
         # Nothing is ever padded here, and GPT-2's search for padding would wait for the device at every token.
         vars(backbone)["warn_if_padding_and_no_attention_mask"] = lambda *_: None
-        self._is_llama = is_llama(backbone) and compute.is_cpu_fp32  # as the run is, even while a probe is in fp32
+        self._is_llama = is_llama(backbone)
+        self._is_cpu_fp32 = compute.is_cpu_fp32  # as the run is, even while a probe is in fp32
         self.use_tuned_path(False)
         if compute.products.kernel != "torch":
             for layer in kernels.linear_layers(backbone):
@@ -138,7 +152,7 @@ class Network:
 
     @property
     def runs_as_llama(self) -> bool:
-        return self.tuned and self._is_llama
+        return self.tuned and self._is_llama and (self._is_cpu_fp32 or self.compute.triton)
 
     def _llama_forwards(self, row: Row) -> dict[nn.Module, Callable[..., Tensor]]:
         if not self.runs_as_llama:
@@ -202,7 +216,9 @@ class PolicyNetwork(Network):
             return Tensor.float
         head, compute = self._projection(), self.compute
         [(_, weight, bias)] = head.blocks(len(head.weight))
-        project = kernels.frozen_linear(weight, bias, compute.dtype, compute.decode_kernel, compute.products.rounds)
+        project: kernels.Linear = partial(compute.products.logits, weight=weight, bias=bias)
+        if not compute.products.widens:
+            project = kernels.frozen_linear(weight, bias, compute.dtype, compute.decode_kernel, compute.products.rounds)
         return lambda features: head.finish(project(features.to(compute.dtype)))
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:

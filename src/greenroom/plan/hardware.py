@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -63,7 +64,10 @@ def rounds_in_products(asked: ComputeConfig, device: torch.device, parameters: i
 
 def choose_kernels(setting: str, device: torch.device, dtype: str, parameters: int) -> str:
     if device.type == "cuda":
-        return "flash" if setting != "torch" and dtype != "fp32" and _has_flash_attention(device) else "torch"
+        if setting == "torch" or dtype == "fp32" or not _has_flash_attention(device):
+            return "torch"
+        wanted = setting == "triton" or (setting != "flash" and parameters >= _WORTH_COMPILING)
+        return "triton" if wanted and _has_triton() else "flash"
     if _compiles(setting, dtype, parameters):
         return "compiled"
     wanted = setting == "onednn" or (setting != "torch" and _is_wide_amd())
@@ -85,15 +89,17 @@ def settled_compute(config: ComputeConfig, device: torch.device, dtype: str) -> 
     kernels, graphs = config.kernels, config.decode_kernels == "graphs"
     rounds = kernels == "compiled" and dtype == "bf16"  # they are chosen for bf16 only if `rounds_in_products`
     ours = rounds or (kernels == "compiled" and _is_amd())
+    triton = kernels == "triton"
     return Compute(
         device,
         torch.float32 if rounds else DTYPES[dtype],
-        Products("compiled" if ours else "onednn" if kernels == "onednn" else "torch", rounds),
+        Products("compiled" if ours else "onednn" if kernels == "onednn" else "torch", rounds, widens=triton),
         row_tokens=config.micro_batch_tokens,
         decode_kernel="torch" if graphs else config.decode_kernels,
-        varlen=kernels == "flash",
+        varlen=triton or kernels == "flash",
         graphs=graphs,
         compiled=kernels == "compiled",
+        triton=triton,
     )
 
 
@@ -118,6 +124,10 @@ def _is_wide_amd() -> bool:
 
 def _has_flash_attention(device: torch.device) -> bool:
     return torch.backends.cuda.is_flash_attention_available() and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def _has_triton() -> bool:
+    return find_spec("triton") is not None
 
 
 def total_memory(device: torch.device) -> int:
