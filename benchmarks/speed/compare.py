@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from floors import Machine, floors
-from workloads import MODEL, WORKLOADS
+from workloads import MODEL
 
 from greenroom.build import heap
 from greenroom.plan.hardware import DTYPES, choose_device, choose_dtype
@@ -75,7 +75,7 @@ def main() -> None:
     native = list(dict.fromkeys(["fp32", choose_dtype("auto", choose_device("cpu"))]))
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gsm8k", type=Path, help="GSM8K's train.jsonl")
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=TRL_MICRO_BATCHES, default=list(TRL_MICRO_BATCHES))
     parser.add_argument("--dtypes", nargs="+", choices=["fp32", "bf16"], default=native)
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--trl-micro-batch", nargs="*", type=int, help="each is tried; none skips TRL")

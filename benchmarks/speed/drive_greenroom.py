@@ -4,7 +4,7 @@ import json
 import time
 from typing import Any
 
-from workloads import KL_COEF, LEARNING_RATE, MODEL, WORKLOADS, driver_arguments, peak_gib, questions
+from workloads import KL_COEF, LEARNING_RATE, MODEL, WORKLOADS, driver_arguments, questions
 
 from greenroom.build import build
 from greenroom.config import Config, load_config
@@ -17,11 +17,11 @@ def free_reward(response: str) -> float:
     return len(response) % 2
 
 
-def config_for(workload: str, steps: int, dtype: str) -> dict[str, Any]:
+def config_for(workload: str, steps: int, dtype: str, model: str = MODEL, device: str = "cpu") -> dict[str, Any]:
     return {
-        "model": MODEL,
+        "model": model,
         "steps": steps,
-        "device": "cpu",
+        "device": device,
         "dtype": dtype,
         "data": {"shuffle": False},
         "scoring": {"workers": 0},
@@ -31,15 +31,18 @@ def config_for(workload: str, steps: int, dtype: str) -> dict[str, Any]:
     }
 
 
-def measure(config: Config, prompts: list[str]) -> dict[str, Any]:
+def measure(config: Config, prompts: list[str], untimed: int = 0) -> dict[str, Any]:
     plan = make_plan(config, free_reward, prompts)
     loop = build(plan)
+    for step in range(1, untimed + 1):
+        loop.step(step)
     started = time.perf_counter()
-    reports = [loop.step(step) for step in range(1, config.steps + 1)]
+    reports = [loop.step(step) for step in range(untimed + 1, config.steps + 1)]
     return {
         "seconds": time.perf_counter() - started,
         "tokens": sum(report.metrics["tokens/sampled"] for report in reports),
-        "peak_gib": peak_gib(),
+        "peak_gib": max(report.metrics["memory/peak_gib"] for report in reports),
+        "paths": [path for path in ("varlen", "triton", "graphs") if getattr(loop.actor.network.compute, path)],
         "planned_gib": plan.memory_gib,
         "cache_gib": plan.config.compute.cache_gib,
         "logprob_gap": max(report.metrics["actor/logprob_gap"] for report in reports),
@@ -52,8 +55,8 @@ def main() -> None:
     parser = driver_arguments(__doc__)
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE", help="changes to the workload's config")
     asked = parser.parse_args()
-    config = load_config(config_for(asked.workload, asked.steps, asked.dtype), asked.set)
-    print(json.dumps(measure(config, questions(asked.gsm8k))))
+    config = load_config(config_for(asked.workload, asked.steps, asked.dtype, asked.model, asked.device), asked.set)
+    print(json.dumps(measure(config, questions(asked.gsm8k), asked.untimed)))
 
 
 if __name__ == "__main__":

@@ -15,22 +15,24 @@ import torch
 import transformers
 from datasets import Dataset
 from trl.experimental import ppo
-from workloads import KL_COEF, LEARNING_RATE, MODEL, WORKLOADS, driver_arguments, peak_gib, questions
+from workloads import KL_COEF, LEARNING_RATE, WORKLOADS, driver_arguments, peak_gib, questions
 
 
 class Stopwatch(transformers.TrainerCallback):
     """Times whole steps, and counts the tokens that TRL samples, up to and with each response's stop token."""
 
-    def __init__(self, stop: int) -> None:
-        self._stop, self._generate = stop, ppo.ppo_trainer.batch_generation
+    def __init__(self, stop: int, untimed: int) -> None:
+        self._stop, self._untimed, self._generate = stop, untimed, ppo.ppo_trainer.batch_generation
         self._started = self.seconds = self.sampling_seconds = 0.0
         self.tokens = 0
         ppo.ppo_trainer.batch_generation = self._sample
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self._started = time.perf_counter()
+        self._started, self.sampling_seconds, self.tokens = time.perf_counter(), 0.0, 0
 
-    def on_step_end(self, *_: Any, **__: Any) -> None:
+    def on_step_end(self, _: Any, state: Any, *__: Any, **___: Any) -> None:
+        if state.global_step == self._untimed:
+            self.on_train_begin()
         self.seconds = time.perf_counter() - self._started
 
     def _sample(self, model: Any, prompts: torch.Tensor, *others: Any) -> Any:
@@ -62,17 +64,18 @@ def settings(asked: argparse.Namespace, episodes: int, folder: str) -> Any:
         "gradient_checkpointing": False,
     }
     nothing_else = {"save_strategy": "no", "report_to": [], "num_sample_generations": 0, "disable_tqdm": True}
-    return ppo.PPOConfig(output_dir=folder, use_cpu=True, **workload, **speed, **nothing_else)
+    return ppo.PPOConfig(output_dir=folder, use_cpu=asked.device == "cpu", **workload, **speed, **nothing_else)
 
 
-def models(vocabulary: int, dtype: torch.dtype) -> dict[str, Any]:
+def models(name: str, dtype: torch.dtype) -> dict[str, Any]:
     lm, classifier = transformers.AutoModelForCausalLM, transformers.AutoModelForSequenceClassification
     # TRL's rewards come only from a model, so the smallest possible one plays the free reward.
     speck = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    vocabulary = transformers.AutoConfig.from_pretrained(name).vocab_size
     return {
-        "model": lm.from_pretrained(MODEL, dtype=dtype),
-        "ref_model": lm.from_pretrained(MODEL, dtype=dtype),
-        "value_model": classifier.from_pretrained(MODEL, dtype=dtype, num_labels=1),
+        "model": lm.from_pretrained(name, dtype=dtype),
+        "ref_model": lm.from_pretrained(name, dtype=dtype),
+        "value_model": classifier.from_pretrained(name, dtype=dtype, num_labels=1),
         "reward_model": classifier.from_config(transformers.LlamaConfig(vocab_size=vocabulary, num_labels=1, **speck)),
     }
 
@@ -81,18 +84,18 @@ def measure(asked: argparse.Namespace, folder: str) -> dict[str, Any]:
     workload = WORKLOADS[asked.workload]
     episodes = workload.prompts * workload.samples
     # The model's own pad token is also its EOS, which TRL's masks can't tell apart.
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, padding_side="left", pad_token="<|endoftext|>")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(asked.model, padding_side="left", pad_token="<|endoftext|>")
     chats = [[{"role": "user", "content": each}] for each in questions(asked.gsm8k)[: asked.steps * workload.prompts]]
     encoded = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=True)["input_ids"]
     rows = Dataset.from_list([{"input_ids": ids} for ids in encoded for _ in range(workload.samples)])
-    watch = Stopwatch(tokenizer.eos_token_id)
+    watch = Stopwatch(tokenizer.eos_token_id, asked.untimed)
     trainer = ppo.PPOTrainer(
         settings(asked, episodes, folder),
         processing_class=tokenizer,
         train_dataset=rows,
         eval_dataset=rows,
         callbacks=[watch],
-        **models(len(tokenizer), torch.bfloat16 if asked.bf16_weights else torch.float32),
+        **models(asked.model, torch.bfloat16 if asked.bf16_weights else torch.float32),
     )
     # Its own loader shuffles, which would spread a prompt's samples over several steps.
     trainer.dataloader = torch.utils.data.DataLoader(rows, episodes, collate_fn=trainer.data_collator)
@@ -100,14 +103,14 @@ def measure(asked: argparse.Namespace, folder: str) -> dict[str, Any]:
     return {
         "seconds": watch.seconds,
         "tokens": watch.tokens,
-        "peak_gib": peak_gib(),
+        "peak_gib": peak_gib(asked.device),
         "phases": {"rollout": watch.sampling_seconds},
     }
 
 
 def main() -> None:
     parser = driver_arguments(__doc__)
-    parser.add_argument("--micro-batch", type=int, choices=[1, 2, 4, 8, 16], default=4)
+    parser.add_argument("--micro-batch", type=int, choices=[1, 2, 4, 8, 16, 32], default=4)
     parser.add_argument("--bf16-weights", action="store_true", help="autocast alone leaves TRL's sampling in fp32")
     asked = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):

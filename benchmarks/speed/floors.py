@@ -49,6 +49,17 @@ class Machine:
         calls = math.ceil(_SUSTAINED_SECONDS * best / work)
         return cls(best, calls * work / timeit.timeit(product, number=calls), bandwidth, dtype.itemsize)
 
+    @classmethod
+    def measure_gpu(cls, dtype: torch.dtype) -> "Machine":
+        square, far_beyond_cache = (
+            torch.randn(8192, 8192, dtype=dtype, device="cuda"),
+            torch.randn(2**29, device="cuda"),
+        )
+        work, product = 2 * len(square) ** 3, partial(torch.mm, square, square.T)
+        best = work / min(_on_gpu(product, 5) for _ in range(10))
+        bandwidth = far_beyond_cache.nbytes / min(_on_gpu(far_beyond_cache.sum, 5) for _ in range(10))
+        return cls(best, work / _on_gpu(product, 1000), bandwidth, dtype.itemsize)
+
 
 def floors(model: str, steps: Sequence[Sequence[Episode]], machine: Machine) -> dict[str, float]:
     """Seconds by phase, over all steps, for a Llama. Shared prefixes count once, and no pass is made twice."""
@@ -95,3 +106,14 @@ def _products(kernel: str, dtype: torch.dtype, inputs: Tensor, weight: Tensor) -
 
 def _fastest(work: Callable[[], object], tries: int) -> float:
     return min(timeit.repeat(work, number=1, repeat=tries))
+
+
+def _on_gpu(work: Callable[[], object], calls: int) -> float:
+    """Seconds a call."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    for _ in range(calls):
+        work()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1000 / calls

@@ -48,7 +48,7 @@ def long_responses() -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gsm8k", type=Path, help="GSM8K's train.jsonl")
-    parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=["short"])
+    parser.add_argument("--workloads", nargs="*", choices=["reasoning", "short"], default=["short"])
     asked = parser.parse_args()
     with ProcessPoolExecutor(1, get_context("spawn")) as fresh:
         long = fresh.submit(long_responses).result()

@@ -1,4 +1,4 @@
-"""The two workloads, as both trainers' drivers see them. This file imports nothing that either environment lacks."""
+"""The workloads, as both trainers' drivers see them. This file imports nothing that either environment lacks."""
 
 import argparse
 import json
@@ -6,6 +6,8 @@ import resource
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+
+import torch
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 KL_COEF = 0.05
@@ -19,7 +21,7 @@ class Workload:
     max_new_tokens: int
 
 
-WORKLOADS = {"reasoning": Workload(2, 8, 256), "short": Workload(16, 1, 32)}
+WORKLOADS = {"reasoning": Workload(2, 8, 256), "short": Workload(16, 1, 32), "gpu": Workload(8, 8, 512)}
 
 
 def driver_arguments(description: str | None) -> argparse.ArgumentParser:
@@ -27,6 +29,9 @@ def driver_arguments(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("gsm8k", type=Path, help="GSM8K's train.jsonl")
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--untimed", type=int, default=0, help="how many of them only warm up")
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--dtype", choices=["fp32", "bf16"], default="fp32")
     return parser
 
@@ -36,5 +41,7 @@ def questions(gsm8k: Path) -> list[str]:
         return [json.loads(line)["question"] for line in lines if line.strip()]
 
 
-def peak_gib() -> float:
+def peak_gib(device: str = "cpu") -> float:
+    if device == "cuda":
+        return torch.cuda.max_memory_allocated() / 2**30
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
