@@ -43,6 +43,14 @@ def test_lag_needs_the_copy_too(fit, size):
     assert with_lag - without > 2 * size.parameters
 
 
+def test_what_triton_saves_goes_to_a_larger_micro_batch(fit, monkeypatch):
+    monkeypatch.setattr(hardware, "_has_flash_attention", lambda device: True)
+    monkeypatch.setattr(hardware, "_has_triton", lambda: True)
+    flash, triton = (fit(8, offload=False, **{"compute.kernels": each}) for each in ("flash", "triton"))
+    assert triton["compute"].row_tokens > 1.5 * flash["compute"].row_tokens
+    assert triton["memory_gib"] < flash["memory_gib"]
+
+
 def test_a_copy_that_cannot_fit_is_refused_in_favour_of_vllm(fit):
     with pytest.raises(InputError, match=r"25\.1 GiB as it loads, and a rank has 24\.0\. Set rollout\.engine=vllm"):
         fit(64, gib=24)

@@ -23,7 +23,7 @@ GIB = 2**30
 _FP32 = 4
 _RUNTIME_BYTES = GIB // 2  # Python and its libraries, or CUDA's context
 _KEPT_PER_WIDTH = 1.2  # numbers kept for the backward pass, per input and output of a linear layer
-_KEPT_BY_OUR_LLAMA = {"fp32": 0.72, "bf16": 0.6}  # the same in `models/llama.py`, with the holes that it leaves
+_KEPT_BY_OUR_LLAMA = {"fp32": 0.72, "bf16": 0.6, "fp16": 0.6}  # the same in `models/llama.py`, with its holes
 _LOGIT_COPIES = 2
 _HEAP_HOLES = 1.5  # glibc can't give a freed tensor's place to another of the same size
 
@@ -83,6 +83,7 @@ class Footprint:
     longest_sequence: int
     reward_bytes: int
     ranks: int
+    triton: bool = False
 
     @property
     def activation_dtype(self) -> str:
@@ -92,12 +93,16 @@ class Footprint:
     def number_bytes(self) -> int:
         return DTYPES[self.activation_dtype].itemsize
 
+    @property
+    def _kept_number_bytes(self) -> float:
+        return (self.number_bytes + _FP32) / 2  # norms stay in fp32
+
     def micro_batch_tokens(self, memory: int) -> int:
         """Each micro-batch reads its prompts again, so a larger one is faster. LoRA is for where memory is short."""
-        share, most = (1 / 32 if self.config.actor.lora else 1 / 16, 2048)
-        if self.device.type != "cpu":
-            share, most = 1 / 6, 16384
-        token_bytes = max(self._kept(size) for size in (self.actor, self.critic) if size) * _FP32
+        share, most, number_bytes = 1 / 32 if self.config.actor.lora else 1 / 16, 2048, float(_FP32)
+        if self.device.type != "cpu":  # the host takes as long to launch a small one's kernels as a large one's
+            share, most, number_bytes = 1 / 6, 16384, self._kept_number_bytes
+        token_bytes = max(self._kept(size) for size in (self.actor, self.critic) if size) * number_bytes
         return min(max(round(memory * share / token_bytes / 128), 2) * 128, most)
 
     def cache_gib(self, memory: int) -> float:
@@ -144,8 +149,8 @@ class Footprint:
         return _FP32 * (size.parameters + (3 if role.lora else 2) * size.trained(role)) // self.ranks
 
     def _runs_as_llama(self, size: ModelSize) -> bool:
-        tuned = self.config.compute.forward == "auto"
-        return tuned and size.llama and self.device.type == "cpu" and self.number_bytes == _FP32
+        has_kernels = self.triton or (self.device.type == "cpu" and self.number_bytes == _FP32)
+        return has_kernels and size.llama and self.config.compute.forward == "auto"
 
     def _kept(self, size: ModelSize) -> float:
         """The numbers that a token keeps for the backward pass."""
@@ -155,11 +160,12 @@ class Footprint:
         rollout = self.config.rollout
         response = self.longest_sequence - self.longest_prompt
         tokens = min(row_tokens, rollout.prompts * (self.longest_prompt + rollout.samples * response))
-        kept = tokens * self._kept(size) * (self.number_bytes + _FP32) / 2  # norms stay in fp32
+        kept = tokens * self._kept(size) * self._kept_number_bytes
         if self.longest_sequence > row_tokens:  # checkpointed: each layer's input, and one layer's insides
             per_token = size.layers * size.hidden + 2 * self._kept(size) / size.layers
             kept = max(kept, self.longest_sequence * per_token * _FP32)
         kept *= _HEAP_HOLES if self.device.type == "cpu" and not self._runs_as_llama(size) else 1
-        cast_weights = size.parameters * self.number_bytes if self.number_bytes < _FP32 else 0
+        cast = size.parameters - (size.linear if self._runs_as_llama(size) else 0)  # our layers keep no copy
+        cast_weights = cast * self.number_bytes if self.number_bytes < _FP32 else 0
         gathered = size.gathered() * _FP32 * (1 if role.lora else 2) if self.ranks > 1 else 0  # and their gradients
         return int(size.trained(role) * _FP32 / self.ranks + gathered + cast_weights + kept)

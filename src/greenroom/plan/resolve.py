@@ -1,6 +1,7 @@
 """From a config to a plan: open the data and the rewards, inspect the models, and settle what they decide."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -146,8 +147,6 @@ def _fit_to_machine(config: Config, footprint: Footprint, sharers: int) -> dict[
     """The fields of a plan that depend on the hardware."""
     asked, device = config.compute, footprint.device
     memory = hardware.total_memory(device) // (sharers if device.type == "cpu" else 1)
-    tokens = footprint.micro_batch_tokens(memory) if asked.micro_batch_tokens == "auto" else asked.micro_batch_tokens
-    cache_gib = footprint.cache_gib(memory) if asked.cache_gib == "auto" else asked.cache_gib
     dtype, parameters = footprint.activation_dtype, footprint.actor.parameters
     kernels = hardware.choose_kernels(asked.kernels, device, dtype, parameters)
     decode_kernels = hardware.choose_decode_kernels(asked.decode_kernels, device, dtype, parameters)
@@ -156,6 +155,9 @@ def _fit_to_machine(config: Config, footprint: Footprint, sharers: int) -> dict[
             "The compiled kernels are not used. They need a CPU, Linux and gcc. In bf16 they are for Llama, Mistral, "
             "Qwen2 and Qwen3, in both training and sampling, and there are none for fp16."
         )
+    footprint = replace(footprint, triton=kernels == "triton")
+    tokens = footprint.micro_batch_tokens(memory) if asked.micro_batch_tokens == "auto" else asked.micro_batch_tokens
+    cache_gib = footprint.cache_gib(memory) if asked.cache_gib == "auto" else asked.cache_gib
     offload = config.offload
     if offload == "auto":
         offload = device.type != "cpu" and footprint.peak_bytes(tokens, cache_gib, offload=False) > _SAFE_SHARE * memory

@@ -4,6 +4,8 @@ A few rows would leave most of the GPU idle. So each row's cached keys are cut i
 parts with the new token, which it also stores.
 """
 
+from math import ceil
+
 import torch
 import triton
 import triton.language as tl
@@ -11,7 +13,7 @@ from torch import Tensor
 
 from greenroom.models.attention import Layer
 from greenroom.models.cache import Cache
-from greenroom.models.triton.rowwise import launch
+from greenroom.models.triton.rowwise import launch, power_of_two
 
 _PROGRAMS, _MOST_PARTS = 512, 32
 _KEYS = 64  # that a program takes at a time
@@ -27,7 +29,7 @@ class TritonDecodeStep:
     def attend(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         (rows, heads, _, width), groups, capacity = query.shape, key.shape[1], self._cache.capacity
         reach, members = min(layer.window or capacity, capacity), heads // groups
-        parts = min(triton.cdiv(_PROGRAMS, rows * groups), triton.cdiv(reach, 2 * _KEYS), _MOST_PARTS)
+        parts = min(ceil(_PROGRAMS / (rows * groups)), ceil(reach / (2 * _KEYS)), _MOST_PARTS)
         sums = query.new_empty(rows, heads, parts, width, dtype=torch.float32)
         levels, output = sums.new_empty(rows, heads, parts), query.new_empty(query.shape)
         cached = (*self._cache.stores(layer, key, value), self._positions, capacity)
@@ -40,7 +42,7 @@ class TritonDecodeStep:
 
 
 def _side(size: int) -> int:
-    return max(triton.next_power_of_2(size), _LEAST_SIDE)
+    return max(power_of_two(size), _LEAST_SIDE)
 
 
 @triton.jit(do_not_specialize=["capacity", "reach"], do_not_specialize_on_alignment=["positions"])

@@ -1,5 +1,6 @@
 """`Rowwise` on CUDA. Each kernel is one pass over memory, and works in fp32 whatever it reads and writes."""
 
+from math import ceil
 from typing import Any
 
 import torch
@@ -16,6 +17,11 @@ _MOST_PARTIAL_SUMS = 1024
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, /, *others: object, **constants: object) -> None:
     with torch.cuda.device_of(first):  # Triton would take the current device
         kernel[grid](first, *others, **constants)
+
+
+def power_of_two(least: int) -> int:
+    """Triton's own helpers for this and for rounding up are slow enough to show in a step."""
+    return 1 << (least - 1).bit_length()
 
 
 class TritonRowwise(Rowwise):
@@ -65,14 +71,14 @@ class TritonRowwise(Rowwise):
 
 def _tiling(rows: Tensor) -> tuple[int, dict[str, int]]:
     """A norm needs whole rows, and narrow ones go several to a tile."""
-    padded = triton.next_power_of_2(rows.shape[1])
+    padded = power_of_two(rows.shape[1])
     together = max(_RUN // padded, 1)
     shape = {"WIDTH": rows.shape[1], "PADDED": padded, "ROWS": together, "num_warps": 4 if padded <= _RUN else 16}
-    return triton.cdiv(len(rows), together), shape
+    return ceil(len(rows) / together), shape
 
 
 def _runs(rows: Tensor) -> tuple[int, int]:
-    return len(rows), triton.cdiv(rows.shape[1], _RUN)
+    return len(rows), ceil(rows.shape[1] / _RUN)
 
 
 @triton.jit
