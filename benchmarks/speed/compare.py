@@ -33,6 +33,8 @@ def trl_python() -> Path:
 def drive(python: Path | str, driver: str, *arguments: object) -> dict[str, Any]:
     """A fresh process for each, so that its peak memory is its own."""
     done = subprocess.run([python, HERE / driver, *map(str, arguments)], capture_output=True, text=True)
+    if done.returncode and "OutOfMemoryError" in done.stderr:
+        raise MemoryError(f"{driver} ran out of GPU memory")
     if done.returncode:
         sys.exit(f"{driver} failed with status {done.returncode}:\n{done.stderr}")
     result = json.loads(done.stdout)

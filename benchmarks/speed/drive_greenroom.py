@@ -11,6 +11,7 @@ from greenroom.config import Config, load_config
 from greenroom.plan import make_plan
 
 PHASES = ("rollout", "reference", "critic", "actor")
+CUDA_PATHS = ("varlen", "triton", "graphs")
 
 
 def free_reward(response: str) -> float:
@@ -36,13 +37,15 @@ def measure(config: Config, prompts: list[str], untimed: int = 0) -> dict[str, A
     loop = build(plan)
     for step in range(1, untimed + 1):
         loop.step(step)
+    computes = [role.network.compute for role in (loop.actor, loop.critic, loop.reference) if role]
     started = time.perf_counter()
     reports = [loop.step(step) for step in range(untimed + 1, config.steps + 1)]
     return {
         "seconds": time.perf_counter() - started,
         "tokens": sum(report.metrics["tokens/sampled"] for report in reports),
         "peak_gib": max(report.metrics["memory/peak_gib"] for report in reports),
-        "paths": [path for path in ("varlen", "triton", "graphs") if getattr(loop.actor.network.compute, path)],
+        "paths": [path for path in CUDA_PATHS if all(getattr(each, path) for each in computes)],
+        "offload": plan.config.offload,
         "planned_gib": plan.memory_gib,
         "cache_gib": plan.config.compute.cache_gib,
         "logprob_gap": max(report.metrics["actor/logprob_gap"] for report in reports),

@@ -60,7 +60,18 @@ def show_run(name: str, result: dict[str, Any], steps: int) -> None:
     seconds = [f"{result['phases'][each] / steps:.2f}" if each in result["phases"] else "" for each in PHASES]
     memory = [f"{result[each]:.1f}" for each in ("peak_gib", "planned_gib") if each in result]
     gap = [f"{result['logprob_gap']:.4f}"] if "logprob_gap" in result else []
-    show(name, " ".join(result.get("paths", [])), round(result["rate"]), *seconds, *memory, *gap)
+    paths = [*result.get("paths", []), *["offload"] * result.get("offload", False)]
+    show(name, " ".join(paths), round(result["rate"]), *seconds, *memory, *gap)
+
+
+def try_run(name: str, steps: int, python: Path | str, driver: str, *arguments: object) -> dict[str, Any] | None:
+    try:
+        result = drive(python, driver, *arguments)
+    except MemoryError:
+        show(name, "out of memory")
+        return None
+    show_run(name, result, steps)
+    return result
 
 
 def measure(asked: argparse.Namespace, device: torch.device, folder: Path) -> None:
@@ -77,14 +88,14 @@ def measure(asked: argparse.Namespace, device: torch.device, folder: Path) -> No
     common = [prompts, "gpu", "--steps", asked.steps + 1, "--untimed", 1]
     common += ["--model", model, "--device", device, "--dtype", dtype]
     for variant in asked.variants:
-        ours = drive(sys.executable, "drive_greenroom.py", *common, "--set", *asked.set, *VARIANTS[variant])
-        show_run(variant, ours, asked.steps)
-        if variant == "auto":
+        options = ["--set", *asked.set, *VARIANTS[variant]]
+        ours = try_run(variant, asked.steps, sys.executable, "drive_greenroom.py", *common, *options)
+        if ours and variant == "auto":
             least = floors(str(model), ours["episodes"], machine)
             show_run("its floor", {"phases": least, "rate": ours["tokens"] / sum(least.values())}, asked.steps)
     for size in asked.trl_micro_batch if asked.trl_python else []:
         options = ["--micro-batch", size, *["--bf16-weights"] * (dtype == "bf16")]
-        show_run(f"TRL, micro-batch {size}", drive(asked.trl_python, "drive_trl.py", *common, *options), asked.steps)
+        try_run(f"TRL, micro-batch {size}", asked.steps, asked.trl_python, "drive_trl.py", *common, *options)
 
 
 def main() -> None:
@@ -95,7 +106,7 @@ def main() -> None:
     parser.add_argument("--variants", nargs="*", choices=VARIANTS, default=list(VARIANTS))
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE", help="changes to Greenroom's config")
     parser.add_argument("--trl-python", type=Path, help="one that has trl==1.12.0; without it, TRL is skipped")
-    parser.add_argument("--trl-micro-batch", nargs="+", type=int, default=[8, 16], help="each is tried")
+    parser.add_argument("--trl-micro-batch", nargs="+", type=int, default=[8, 16, 32], help="each is tried")
     asked = parser.parse_args()
     try:
         device = choose_device(asked.device)

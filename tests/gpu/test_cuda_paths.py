@@ -19,6 +19,7 @@ from greenroom.models.kernels import Products
 from greenroom.models.networks import Compute, PolicyNetwork
 from greenroom.models.packing import Query, pack
 from greenroom.models.probe import choose_path
+from greenroom.models.rowwise import Rowwise
 from greenroom.rollout.sampling import sample
 
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
@@ -175,7 +176,22 @@ def test_a_path_that_fails_its_check_is_dropped_alone_with_a_notice(device, faul
     assert {"varlen": "without FlashAttention", "graphs": "without CUDA graphs"}[path] in caplog.text
 
 
+class ForgetfulStep(DecodeStep):
+    def attend(self, layer, query, key, value):
+        attended = super().attend(layer, query, key, value)
+        self._cache.stores(layer, key, value)[1][self._slots, :, self.positions] = 0
+        return attended
+
+
+class WindowlessStep(DecodeStep):
+    def attend(self, layer, *states):
+        return super().attend(replace(layer, window=None), *states)
+
+
 TRITON_FAULTS = {
+    "values not stored": ("gpu.stand_ins.DecodeStep", ForgetfulStep),
+    "no window": ("gpu.stand_ins.DecodeStep", WindowlessStep),
+    "first run only": ("gpu.stand_ins.HalfRowwise.summarize", lambda _, logits: Rowwise().summarize(logits[:, :8192])),
     "no compiler": ("gpu.stand_ins.HalfRowwise.summarize", refuse),
     "wrong gate": ("gpu.stand_ins.HalfRowwise.gate", lambda self, gates, ups: gates * ups),
     "no wide sums": ("greenroom.models.kernels.widened", refuse),
@@ -187,10 +203,32 @@ TRITON_FAULTS = {
 @pytest.mark.parametrize("fault", TRITON_FAULTS)
 def test_faulty_triton_kernels_are_dropped_and_results_stay_right(device, fault, monkeypatch, caplog):
     monkeypatch.setattr(*TRITON_FAULTS[fault])
-    policy = network("qwen3", device, BF16, triton=True, varlen=True, graphs=True)
+    policy = network("mistral", device, BF16, triton=True, varlen=True, graphs=True)
     assert "without the Triton kernels" in caplog.text and not policy.runs_as_llama
-    assert policy.compute == network("qwen3", device, BF16, varlen=True, graphs=True).compute
-    assert_close_logprobs_and_gradients(policy, stock("qwen3"), forest(0, 40), 0.08)
+    assert policy.compute == network("mistral", device, BF16, varlen=True, graphs=True).compute
+    assert_close_logprobs_and_gradients(policy, stock("mistral"), forest(0, 40), 0.08)
+
+
+@only_stand_ins
+def test_the_layers_that_take_over_from_triton_are_probed_too(device, monkeypatch, caplog):
+    monkeypatch.setattr(*TRITON_FAULTS["no compiler"])
+    policy = network("llama", device, BF16)
+    policy.compute = replace(policy.compute, triton=True)
+    mlp = policy.backbone.layers[0].mlp  # which our own layer never calls
+    mlp.register_forward_hook(lambda module, inputs, output: output + policy.tuned)
+    choose_path("actor", policy)
+    assert not policy.tuned and "without the Triton kernels" in caplog.text
+
+
+@pytest.mark.parametrize("triton", [False, True])
+def test_bf16_is_not_blinded_by_an_offset_in_the_logits(device, triton):
+    policy = network("gpt2", device, BF16, triton=triton)
+    assert policy.compute.triton == triton
+    features, tokens = torch.randn(8, 32).to(device) + 1, torch.arange(8).to(device)
+    policy.module.lm_head.weight.data -= 3  # logits near -100, as GPT-2's own are
+    expected = policy.module.lm_head(features).log_softmax(-1)
+    assert (policy.frozen_head()(features).log_softmax(-1) - expected).abs().max() < 0.02
+    assert (policy.logprobs(features, tokens, 1.0)[0] - expected[tokens, tokens]).abs().max() < 0.02
 
 
 def test_a_model_that_waits_for_the_device_is_not_recorded(device, caplog):

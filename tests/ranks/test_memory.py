@@ -1,5 +1,7 @@
 """A plan for several ranks, on a GPU that is only described."""
 
+import sysconfig
+
 import pytest
 import torch
 from loops import settings_for
@@ -49,6 +51,19 @@ def test_what_triton_saves_goes_to_a_larger_micro_batch(fit, monkeypatch):
     flash, triton = (fit(8, offload=False, **{"compute.kernels": each}) for each in ("flash", "triton"))
     assert triton["compute"].row_tokens > 1.5 * flash["compute"].row_tokens
     assert triton["memory_gib"] < flash["memory_gib"]
+
+
+@pytest.mark.parametrize("missing", ["triton", "compiler", "headers", None])
+def test_triton_is_planned_only_where_it_can_be_built(fit, monkeypatch, tmp_path, caplog, missing):
+    for name in {"gcc", "Python.h"} - {{"compiler": "gcc", "headers": "Python.h"}.get(missing)}:
+        (tmp_path / name).touch(0o755)
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setitem(sysconfig.get_config_vars(), "INCLUDEPY", str(tmp_path))
+    monkeypatch.setattr(hardware, "find_spec", lambda name: name != missing)
+    monkeypatch.setattr(hardware, "_has_flash_attention", lambda device: True)
+    assert fit(8, **{"compute.kernels": "triton"})["compute"].triton == (missing is None)
+    assert ("Triton kernels are not used" in caplog.text) == (missing is not None)
 
 
 def test_a_copy_that_cannot_fit_is_refused_in_favour_of_vllm(fit):

@@ -33,6 +33,7 @@ class LayerCall:
 
 def confirm_cuda_paths(name: str, network: Network, calls: Sequence[LayerCall]) -> None:
     """Switch off whichever of the three the network was given and fails with."""
+    calls = _distinct(calls)
     if network.compute.varlen and (reason := _failure(partial(_check_flash, network.compute, calls))):
         network.compute = replace(network.compute, varlen=False)
         log.warning("The %s runs without FlashAttention, which is slower: %s.", name, reason)
@@ -42,6 +43,11 @@ def confirm_cuda_paths(name: str, network: Network, calls: Sequence[LayerCall]) 
     if network.compute.graphs and decodes(network) and (reason := _failure(partial(_check_graphs, network))):
         network.compute = replace(network.compute, graphs=False)
         log.warning("The %s samples without CUDA graphs, which is slower: %s.", name, reason)
+
+
+def _distinct(calls: Sequence[LayerCall]) -> list[LayerCall]:
+    kinds = {(call.shapes, call.layer.window, call.layer.softcap): call for call in calls}.values()
+    return [LayerCall(replace(call.layer, window=call.layer.window and _SHORT_WINDOW), call.shapes) for call in kinds]
 
 
 def _failure(check: Callable[[], str | None]) -> str | None:
@@ -58,12 +64,11 @@ def _check_flash(compute: Compute, calls: Sequence[LayerCall]) -> str | None:
         return "its attention is soft-capped"
     row = next(pack([Query(each, [len(each) - 1]) for each in _SEQUENCES], sum(map(len, _SEQUENCES))))
     generator = torch.Generator().manual_seed(0)
-    for call in {(call.shapes, call.layer.window): call for call in calls}.values():
-        layer = replace(call.layer, window=call.layer.window and _SHORT_WINDOW)
+    for call in calls:
         drawn = [torch.randn(1, heads, len(row), width, generator=generator) for heads, width in call.shapes]
         states = [each.to(compute.device, compute.dtype).float().requires_grad_() for each in drawn]
-        found = _output_and_gradients(compute.layout(row), layer, states)
-        expected = _output_and_gradients(PackedLayout(row, compute.device), layer, states)
+        found = _output_and_gradients(compute.layout(row), call.layer, states)
+        expected = _output_and_gradients(PackedLayout(row, compute.device), call.layer, states)
         if not _all_close(found, expected):
             return "it gives other results"
     return None
@@ -76,7 +81,7 @@ def _output_and_gradients(layout: Layout, layer: Layer, states: list[Tensor]) ->
 
 @torch.no_grad()
 def _check_triton(network: Network, calls: Sequence[LayerCall]) -> str | None:
-    for name, found, expected in triton_trials(network, calls[0].layer, calls[0].shapes):
+    for name, found, expected in triton_trials(network, [call.layer for call in calls], calls[0].shapes):
         if not _all_close(found, expected):
             return f"{name} gives other results"
     return None

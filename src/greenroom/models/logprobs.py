@@ -28,14 +28,12 @@ class Projection:
     dtype: torch.dtype
     products: Products
     rowwise: Rowwise
+    centred: bool = False
 
     def blocks(self, width: int) -> Iterator[tuple[slice, Tensor, Tensor | None]]:
         """Parts of the weight and the bias, in the compute type. They give the logits up to a constant per row."""
         weight, bias = self.weight.detach(), None if self.bias is None else self.bias.detach().to(self.dtype)
-        # GPT-2's logits lie near -100, where bf16 moves in steps of 0.5. Softmax ignores a shift, so centre them.
-        # Products that keep their sums in fp32 do better with a checkpoint's bf16 weights as they are.
-        rounded = self.dtype != torch.float32 and not self.products.widens
-        centre = weight.mean(0) if rounded and self.softcap is None else None
+        centre = weight.mean(0) if self.centred and self.softcap is None else None
         for start in range(0, len(weight), width):
             words = slice(start, min(start + width, len(weight)))
             part = weight[words] if centre is None else (weight[words] - centre)

@@ -226,9 +226,11 @@ class PolicyNetwork(Network):
 
     def _projection(self) -> Projection:
         layer, compute = self.module.get_output_embeddings(), self.compute
-        return Projection(
-            layer.weight, layer.bias, self._scale, self._softcap, compute.dtype, compute.products, compute.rowwise()
-        )
+        # GPT-2's logits lie near -100, where bf16 moves in steps of 0.5. Softmax ignores a shift, so centre them.
+        # A Llama's weights come in bf16, and products that keep their sums in fp32 do better with them as they are.
+        centred = compute.dtype != torch.float32 and not (compute.products.widens and self._is_llama)
+        how = compute.dtype, compute.products, compute.rowwise(), centred
+        return Projection(layer.weight, layer.bias, self._scale, self._softcap, *how)
 
     def _stock(self, tokens: Tensor) -> Tensor:
         return self.module(input_ids=tokens, use_cache=False).logits

@@ -27,7 +27,10 @@ def choose_path(name: str, network: Network) -> None:
     reason = unprobeable(network.backbone.config) or _disagreement(network, calls)
     network.use_tuned_path(reason is None)
     if reason is None:
+        probed_as_llama = network.runs_as_llama
         confirm_cuda_paths(name, network, calls)
+        if network.runs_as_llama != probed_as_llama:  # without Triton it has transformers' layers, which are untried
+            choose_path(name, network)
     else:
         log.warning("The %s runs on transformers' stock forward pass, which is slower: %s.", name, reason)
         if decodes(network) and not _stock_cache_agrees(network):

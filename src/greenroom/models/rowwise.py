@@ -1,4 +1,7 @@
-"""The work between products, in a Llama layer and a policy's head. Tensors are contiguous, a row to a token."""
+"""The work between products, in a Llama layer and a policy's head. Tensors are contiguous, a row to a token.
+
+On CUDA, `rotate` and `gate` also take slices of one wider product.
+"""
 
 import ctypes
 

@@ -1,6 +1,9 @@
 """What the machine is. Choices follow from this, never from timings or free memory, so that a seed gives one run."""
 
+import os
 import re
+import shutil
+import sysconfig
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -127,7 +130,10 @@ def _has_flash_attention(device: torch.device) -> bool:
 
 
 def _has_triton() -> bool:
-    return find_spec("triton") is not None
+    """It builds its launchers in C, and slim images lack the means."""
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    headers = Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h").exists()
+    return bool(find_spec("triton") and compiler and headers)
 
 
 def total_memory(device: torch.device) -> int:

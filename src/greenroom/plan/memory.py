@@ -99,11 +99,12 @@ class Footprint:
 
     def micro_batch_tokens(self, memory: int) -> int:
         """Each micro-batch reads its prompts again, so a larger one is faster. LoRA is for where memory is short."""
-        share, most, number_bytes = 1 / 32 if self.config.actor.lora else 1 / 16, 2048, float(_FP32)
-        if self.device.type != "cpu":  # the host takes as long to launch a small one's kernels as a large one's
-            share, most, number_bytes = 1 / 6, 16384, self._kept_number_bytes
-        token_bytes = max(self._kept(size) for size in (self.actor, self.critic) if size) * number_bytes
-        return min(max(round(memory * share / token_bytes / 128), 2) * 128, most)
+        kept = max(self._kept(size) for size in (self.actor, self.critic) if size)
+        if self.device.type == "cpu":
+            tokens, most = memory / (32 if self.config.actor.lora else 16) / (kept * _FP32), 2048
+        else:  # the host takes as long to launch a small one's kernels as a large one's
+            tokens, most = memory / 6 / (kept * self._kept_number_bytes), 16384
+        return min(max(round(tokens / 128), 2) * 128, most)
 
     def cache_gib(self, memory: int) -> float:
         return max(float(round(memory / GIB / (8 if self.device.type == "cpu" else 4))), 0.5)

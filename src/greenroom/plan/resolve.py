@@ -155,6 +155,11 @@ def _fit_to_machine(config: Config, footprint: Footprint, sharers: int) -> dict[
             "The compiled kernels are not used. They need a CPU, Linux and gcc. In bf16 they are for Llama, Mistral, "
             "Qwen2 and Qwen3, in both training and sampling, and there are none for fp16."
         )
+    if device.type == "cuda" and asked.kernels == "triton" != kernels:
+        log.warning(
+            "The Triton kernels are not used. They need bf16 or fp16, compute capability 8.0, the package triton, "
+            "a C compiler and Python's headers."
+        )
     footprint = replace(footprint, triton=kernels == "triton")
     tokens = footprint.micro_batch_tokens(memory) if asked.micro_batch_tokens == "auto" else asked.micro_batch_tokens
     cache_gib = footprint.cache_gib(memory) if asked.cache_gib == "auto" else asked.cache_gib

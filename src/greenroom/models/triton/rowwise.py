@@ -44,7 +44,7 @@ class TritonRowwise(Rowwise):
 
     def rotate(self, inputs: Tensor, cosines: Tensor, sines: Tensor, direction: int) -> Tensor:
         turned, sizes = inputs.new_empty(inputs.shape), (inputs.stride(0), inputs.shape[1], cosines.shape[1] // 2)
-        launch(_rotate, _runs(inputs[:, ::2]), turned, inputs, cosines, sines, float(direction), *sizes, RUN=_RUN)
+        launch(_rotate, _runs(inputs, 2 * _RUN), turned, inputs, cosines, sines, float(direction), *sizes, RUN=_RUN)
         return turned
 
     def gate(self, gates: Tensor, ups: Tensor) -> Tensor:
@@ -77,8 +77,8 @@ def _tiling(rows: Tensor) -> tuple[int, dict[str, int]]:
     return ceil(len(rows) / together), shape
 
 
-def _runs(rows: Tensor) -> tuple[int, int]:
-    return len(rows), ceil(rows.shape[1] / _RUN)
+def _runs(rows: Tensor, numbers: int = _RUN) -> tuple[int, int]:
+    return len(rows), ceil(rows.shape[1] / numbers)
 
 
 @triton.jit

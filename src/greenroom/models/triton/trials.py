@@ -1,4 +1,4 @@
-"""Each kernel alone, at a model's shapes, beside torch's own. The layers around them are probed in fp32."""
+"""Each kernel alone, beside torch's own. The layers around them are probed in fp32."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -16,11 +16,12 @@ from greenroom.models.rowwise import Rowwise
 Trial = tuple[str, Iterable[Tensor], Iterable[Tensor]]  # what was tried, its results, and the right ones
 
 _POSITIONS = [0, 5, 70, 200]  # of a decode step's rows
-_ROWS, _WORDS = len(_POSITIONS), 64
+_ROWS, _INNER = len(_POSITIONS), 64
+_WORDS = 20_000  # more than a kernel takes at a time
 
 
-def triton_trials(network: Network, layer: Layer, shapes: Sequence[tuple[int, int]]) -> Iterator[Trial]:
-    """`shapes` are the heads and the width of the layer's queries, keys and values."""
+def triton_trials(network: Network, layers: Sequence[Layer], shapes: Sequence[tuple[int, int]]) -> Iterator[Trial]:
+    """`shapes` are the heads and the width of a layer's queries, keys and values."""
     compute, config, generator = network.compute, network.backbone.config, torch.Generator().manual_seed(0)
 
     def half(*shape: int) -> Tensor:
@@ -29,11 +30,15 @@ def triton_trials(network: Network, layer: Layer, shapes: Sequence[tuple[int, in
     def full(*shape: int) -> Tensor:
         return half(*shape).float()
 
+    def fused(*widths: int) -> Sequence[Tensor]:
+        """Slices of one product, as decoding has them."""
+        return half(_ROWS, sum(widths)).split_with_sizes(widths, 1)
+
     def rowwise(name: str, *arguments: Any) -> Trial:
         copies = [each.to(torch.float32, copy=True) if torch.is_tensor(each) else each for each in arguments]
         return f"`{name}`", getattr(compute.rowwise(), name)(*arguments), getattr(Rowwise(), name)(*copies)
 
-    left, right = half(_ROWS, _WORDS), half(_WORDS, _WORDS)
+    left, right = half(_ROWS, _INNER), half(_INNER, _INNER).T
     twice = kernels.widened(kernels.widened(None, left, right), left, right)
     yield "a product with fp32 sums", twice, 2 * left.float() @ right.float()
     yield rowwise("summarize", full(_ROWS, _WORDS))
@@ -41,18 +46,25 @@ def triton_trials(network: Network, layer: Layer, shapes: Sequence[tuple[int, in
     if not network.runs_as_llama:
         return
 
-    (heads, width), hidden, inner = shapes[0], config.hidden_size, config.intermediate_size
+    width, hidden, inner = shapes[0][1], config.hidden_size, config.intermediate_size
+    states = fused(*(heads * width for heads, _ in shapes))
     yield rowwise("normalize", full(_ROWS, hidden), full(hidden), 1e-6)
     yield rowwise("normalize_back", half(_ROWS, hidden), full(_ROWS, hidden), full(hidden), 1e-6)
-    yield rowwise("rotate", half(_ROWS, heads * width), full(_ROWS, width), full(_ROWS, width), 1)
-    yield rowwise("gate", half(_ROWS, inner), half(_ROWS, inner))
+    yield rowwise("rotate", states[0], full(_ROWS, width), full(_ROWS, width), 1)
+    yield rowwise("gate", *fused(inner, inner))
     yield rowwise("gate_back", half(_ROWS, inner), half(_ROWS, inner), half(_ROWS, inner))
-    if decodes(network):
-        from greenroom.models.triton.cached_attention import TritonDecodeStep
-
-        cache, positions = Cache(_ROWS, max(_POSITIONS) + 1, compute.device), compute.ids(_POSITIONS)
-        new = [half(_ROWS, heads, 1, width) for heads, width in shapes]
+    for layer in layers if decodes(network) else []:
+        cache = Cache(_ROWS, max(_POSITIONS) + 1, compute.device)
+        new = [each.view(_ROWS, -1, 1, width) for each in states]
         for store in cache.stores(layer, *new[1:]):
             store.copy_(half(*store.shape))
-        found = TritonDecodeStep(cache, positions).attend(layer, *new)
-        yield "cached attention", found, DecodeStep(cache, positions, 0, max(_POSITIONS)).attend(layer, *new)
+        yield from _decode_trials(layer, cache, compute.ids(_POSITIONS), *new)
+
+
+def _decode_trials(layer: Layer, cache: Cache, positions: Tensor, query: Tensor, *new: Tensor) -> Iterator[Trial]:
+    from greenroom.models.triton.cached_attention import TritonDecodeStep
+
+    found = TritonDecodeStep(cache, positions).attend(layer, query, *new)
+    stored = [store[range(_ROWS), :, _POSITIONS] for store in cache.stores(layer, *new)]
+    yield "storing keys and values", stored, [each[:, :, 0] for each in new]
+    yield "cached attention", found, DecodeStep(cache, positions, 0, max(_POSITIONS)).attend(layer, query, *new)
