@@ -19,6 +19,13 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     """The folder of a tiny Llama with no chat template. Tests must not change it."""

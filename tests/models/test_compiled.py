@@ -30,13 +30,6 @@ def built(request):
     return library.library() if lanes == "native" else library.compile_library("-O1", f"-DLANES={lanes}")
 
 
-@pytest.fixture
-def threads():
-    before = torch.get_num_threads()
-    yield torch.set_num_threads
-    torch.set_num_threads(before)
-
-
 def laid_out_anyhow(draw, rows, columns):
     return draw.choice(
         [torch.randn(rows, columns), torch.randn(columns, rows).T, torch.randn(rows + 1, 2 * columns)[1:, ::2]]

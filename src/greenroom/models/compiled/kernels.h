@@ -14,6 +14,7 @@ typedef struct {
 
 /* `out` becomes, or has added to it, `left` times `right`. On the calling thread. */
 void multiply_alone(Matrix out, Matrix left, Matrix right, int add);
+int multiply_by_pairs(Matrix out, Matrix left, Matrix right, int add); /* false if it finds no memory */
 void multiply_few(Matrix out, Matrix left, Matrix panels, Matrix bias, Matrix room, int add);
 void normalize(Matrix out, Matrix inputs, Matrix weight, float epsilon);
 void rotate(Matrix out, Matrix inputs, Matrix cosines, Matrix sines, float direction);

@@ -60,3 +60,10 @@ static void pack(float *panels, Matrix right, int rounds) {
         fill(panels + whole * depth, columns_of(right, whole, PANEL), rounds);
     }
 }
+
+/* For the edges of `out`, where a tile does not fit. Each row of `sums` is as wide as a panel. */
+static __attribute__((noinline)) void store_ragged(Matrix out, const float *sums, int add) {
+    FOR (row, out.rows)
+        EACH (column, out.columns)
+            at(out, row, 0)[column] = (add ? at(out, row, 0)[column] : 0) + sums[row * PANEL + column];
+}

@@ -27,12 +27,6 @@ INLINE void fetch_line(Walk *walk) {
         rest->data += rest->row_step, rest->rows--, walk->column = 0;
 }
 
-static __attribute__((noinline)) void store_ragged(Matrix out, const float *sums, int add) {
-    FOR (row, out.rows)
-        EACH (column, out.columns)
-            at(out, row, 0)[column] = (add ? at(out, row, 0)[column] : 0) + sums[row * PANEL + column];
-}
-
 /* `left` is cells, and may have more rows than `out`. Their number, `rounds` and `ahead.walks` must be constants. */
 INLINE void tile(Matrix out, Matrix left, const float *panel, int add, int rounds, Ahead ahead) {
     Vector sums[ROWS][2] = {0};
