@@ -1,9 +1,12 @@
 /* Causal attention over a packed row. A token's heads lie side by side in its row.
  *
- * Heads that share keys go in as a run of queries, so that those keys are read once for all of them. */
+ * Heads that share keys go in as a run of queries, so that those keys are read once for all of them. Scores have a row
+ * for each key and a column for each query, so that keys need no laying out and a softmax never crosses lanes. */
 
 #include "kernels.h"
-#include "softmax.h"
+#include "tile.h"
+
+#define KEYS 128 /* at a time, in a product or a sum */
 
 /* Neighbouring queries of one branch. Its path, as far as the last of them, lists the rows of their keys. */
 typedef struct {
@@ -29,9 +32,10 @@ nth_task(size index, const Tile *tiles, const int64_t *paths, Matrix query, Matr
     return (Task){tile, layer, head, group, unseen, tile.length - unseen, paths + tile.path + unseen, room};
 }
 
+/* Whole tiles of a product fit. What lands past the edges is never used. */
 INLINE Matrix take_room(Task *task, size rows, size columns) {
-    const Matrix taken = {task->room, rows, columns, parts(columns, LANES) * LANES, 1};
-    task->room = at(taken, rows, 0);
+    const Matrix taken = {task->room, rows, columns, parts(columns, PANEL) * PANEL, 1};
+    task->room = at(taken, parts(rows, ROWS) * ROWS, 0);
     return taken;
 }
 
@@ -45,20 +49,24 @@ INLINE float *key_in(Matrix states, const Task *task, size row) {
     return at(states, task->keys[row], task->head * task->layer.width);
 }
 
+INLINE void copy(float *restrict to, const float *from, size count) {
+    EACH (index, count) to[index] = from[index];
+}
+
 static Matrix gather_queries(Task *task, Matrix states) {
     const Matrix found = take_room(task, task->tile.queries * task->group, task->layer.width);
-    FOR (row, found.rows) memcpy(at(found, row, 0), query_in(states, task, row), found.columns * sizeof(float));
+    FOR (row, found.rows) copy(at(found, row, 0), query_in(states, task, row), found.columns);
     return found;
 }
 
 static Matrix gather_keys(Task *task, Matrix states) {
     const Matrix found = take_room(task, task->seen, task->layer.width);
-    FOR (row, found.rows) memcpy(at(found, row, 0), key_in(states, task, row), found.columns * sizeof(float));
+    FOR (row, found.rows) copy(at(found, row, 0), key_in(states, task, row), found.columns);
     return found;
 }
 
 static void scatter_queries(const Task *task, Matrix states, Matrix found) {
-    FOR (row, found.rows) memcpy(query_in(states, task, row), at(found, row, 0), found.columns * sizeof(float));
+    FOR (row, found.rows) copy(query_in(states, task, row), at(found, row, 0), found.columns);
 }
 
 static void add_to_keys(const Task *task, Matrix states, Matrix found) {
@@ -68,18 +76,63 @@ static void add_to_keys(const Task *task, Matrix states, Matrix found) {
     }
 }
 
+static Matrix turned(Task *task, Matrix of) {
+    const Matrix found = take_room(task, of.columns, of.rows);
+    turn(found.data, found.row_step, of);
+    return found;
+}
+
+/* Both lie in the room, and are small enough to be read as they lie. */
 static Matrix product(Task *task, Matrix left, Matrix right) {
     const Matrix out = take_room(task, left.rows, right.columns);
-    multiply_alone(out, left, right, 0);
+    for (size place = 0; place < left.columns; place += KEYS)
+        for (size row = 0; row < out.rows; row += ROWS)
+            for (size column = 0; column < out.columns; column += PANEL) {
+                const Matrix sums = {at(out, row, column), ROWS, PANEL, out.row_step, 1};
+                Matrix cells = columns_of(rows_of(left, row, ROWS), place, KEYS);
+                cells.rows = ROWS;
+                tile(sums, cells, at(right, place, column), right.row_step, place > 0, 0, (Ahead){RESTS});
+            }
     return out;
 }
 
-static Matrix weigh(Task *task, Matrix queries, Matrix keys) {
-    const Matrix weights = product(task, queries, transposed(keys));
-    FOR (row, weights.rows) {
-        const size to = task->seen - task->tile.queries + row / task->group + 1;
-        softmax(at(weights, row, 0), task->seen, most(to - task->layer.window, 0), to, task->layer.scale);
+/* Each column's sum of `one` times `other`, or of `one` alone. In parts, or a long one would lose its small terms. */
+INLINE void sum_columns(float *sums, Matrix one, const Matrix *other) {
+    for (size column = 0; column < one.row_step; column += PANEL) {
+        Vector *totals = memset(sums + column, 0, PANEL * sizeof(float));
+        for (size first = 0; first < one.rows; first += KEYS) {
+            Vector part[2] = {0};
+            for (size key = first; key < least(first + KEYS, one.rows); key++)
+                UNROLLED (half, 2) {
+                    const Vector term = ((Vector *)at(one, key, column))[half];
+                    part[half] += other ? term * ((Vector *)at(*other, key, column))[half] : term;
+                }
+            UNROLLED (half, 2) totals[half] += part[half];
+        }
     }
+}
+
+static Matrix weigh(Task *task, Matrix queries, Matrix keys) {
+    const Matrix weights = product(task, keys, turned(task, queries));
+    const size count = weights.row_step, earlier = task->seen - task->tile.queries;
+    const float scale = task->layer.scale;
+    float tops[count], sums[count];
+    EACH (query, count) tops[query] = -INFINITY;
+    FOR (key, weights.rows) {
+        float *scores = at(weights, key, 0);
+        const size from = (key - earlier) * task->group;
+        const size to = least(key - earlier + task->layer.window, task->tile.queries) * task->group;
+        EACH (query, from) scores[query] = -INFINITY;
+        EACH (query, weights.columns - to) scores[to + query] = -INFINITY;
+        EACH (query, count) tops[query] = scores[query] > tops[query] ? scores[query] : tops[query];
+    }
+    FOR (key, weights.rows)
+        EACH (query, count)
+            at(weights, key, 0)[query] = exponential((at(weights, key, 0)[query] - tops[query]) * scale);
+    sum_columns(sums, weights, NULL);
+    EACH (query, count) sums[query] = 1 / sums[query];
+    FOR (key, weights.rows)
+        EACH (query, count) at(weights, key, 0)[query] *= sums[query];
     return weights;
 }
 
@@ -91,7 +144,7 @@ void attend(
     FOR (index, count * key.columns / layer.width) {
         Task task = nth_task(index, tiles, paths, query, key, layer, rooms);
         const Matrix weights = weigh(&task, gather_queries(&task, query), gather_keys(&task, key));
-        scatter_queries(&task, out, product(&task, weights, gather_keys(&task, value)));
+        scatter_queries(&task, out, product(&task, transposed(weights), gather_keys(&task, value)));
     }
 }
 
@@ -105,15 +158,15 @@ void attend_back(
         Task task = nth_task(index, tiles, paths, query, key, layer, rooms);
         const Matrix queries = gather_queries(&task, query), keys = gather_keys(&task, key);
         const Matrix weights = weigh(&task, queries, keys), pulls = gather_queries(&task, gradient);
-        const Matrix for_scores = product(&task, pulls, transposed(gather_keys(&task, value)));
-        FOR (row, weights.rows) {
-            float *weight = at(weights, row, 0), *pull = at(for_scores, row, 0);
-            const float mean = dot(weight, pull, task.seen);
-            EACH (column, task.seen) pull[column] = weight[column] * (pull[column] - mean) * layer.scale;
+        const Matrix values = gather_keys(&task, value), for_scores = product(&task, values, turned(&task, pulls));
+        float means[weights.row_step];
+        sum_columns(means, weights, &for_scores);
+        FOR (key, weights.rows) {
+            float *weight = at(weights, key, 0), *pull = at(for_scores, key, 0);
+            EACH (query, weights.row_step) pull[query] = weight[query] * (pull[query] - means[query]) * layer.scale;
         }
-        scatter_queries(&task, for_query, product(&task, for_scores, keys));
-        const Matrix for_keys = product(&task, transposed(for_scores), queries);
-        const Matrix for_values = product(&task, transposed(weights), pulls);
+        scatter_queries(&task, for_query, product(&task, transposed(for_scores), keys));
+        const Matrix for_keys = product(&task, for_scores, queries), for_values = product(&task, weights, pulls);
 #pragma omp ordered /* tiles share keys, and the order of a sum must not depend on timing */
         add_to_keys(&task, for_key, for_keys), add_to_keys(&task, for_value, for_values);
     }

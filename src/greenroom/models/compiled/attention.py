@@ -14,7 +14,7 @@ from greenroom.models.packing import Row
 from greenroom.models.tiles import PackedLayout
 
 _TILE_ROWS = 96  # queries times the heads that share their keys. More would waste work above the diagonal
-_WIDEST_VECTOR = 16
+_TALLEST, _WIDEST = 12, 32  # of a tile of a product, in any build
 
 
 def settings(layer: Layer, width: int) -> Settings:
@@ -23,7 +23,7 @@ def settings(layer: Layer, width: int) -> Settings:
 
 def rooms(*shapes: tuple[int, int]) -> Tensor:
     """Room for each thread to hold matrices of these shapes. It is torch that allocates, so that running out raises."""
-    size = sum(rows * -(-columns // _WIDEST_VECTOR) * _WIDEST_VECTOR for rows, columns in shapes)
+    size = sum((rows + _TALLEST) * -(-columns // _WIDEST) * _WIDEST for rows, columns in shapes)
     return torch.empty(torch.get_num_threads(), size, dtype=torch.float32)
 
 
@@ -50,7 +50,7 @@ class CompiledLayout:
             self._tiles[queries] = self._cut(queries)
         tiles, rows, keys = self._tiles[queries], queries * group, min(self._longest, layer.window + queries)
         # All that `attend_back` takes, which is more than `attend` does.
-        shapes = [(rows, layer.width)] * 3 + [(keys, layer.width)] * 4 + [(rows, keys)] * 2
+        shapes = [(rows, layer.width)] * 3 + [(layer.width, rows), (keys, rows)] * 2 + [(keys, layer.width)] * 4
         return tiles.ctypes.data, len(tiles), self._paths.ctypes.data, layer, rooms(*shapes)
 
     def _cut(self, queries: int) -> np.ndarray:

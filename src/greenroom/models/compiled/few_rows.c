@@ -21,11 +21,13 @@ INLINE void multiply_part(Matrix out, Matrix cells, const float *part, int add, 
     const size groups = parts(out.rows, TALLEST), floats = cells.columns * PANEL;
     for (size group = 0, row = 0, count; group < groups; group++, row += count) {
         count = (out.rows - row) / (groups - group);
-        const Ahead next = {.stream = part + PART * PANEL + floats * group / groups, .pace = parts(PANEL, groups)};
+        const Ahead next = {
+            STREAMS, .stream = part + PART * PANEL + floats * group / groups, .pace = parts(PANEL, groups)
+        };
         UNROLLED (fewer, TALLEST)
             if (count == TALLEST - fewer) {
                 const Matrix left = {at(cells, row, 0), TALLEST - fewer, cells.columns, cells.row_step, 1};
-                tile(rows_of(out, row, count), left, part, add, rounds, next);
+                tile(rows_of(out, row, count), left, part, PANEL, add, rounds, next);
             }
     }
 }

@@ -12,8 +12,7 @@ typedef struct {
     int64_t position, twin, shared;
 } Sequence;
 
-/* `out` becomes, or has added to it, `left` times `right`. On the calling thread. */
-void multiply_alone(Matrix out, Matrix left, Matrix right, int add);
+/* `out` becomes, or has added to it, `left` times `right`. */
 int multiply_by_pairs(Matrix out, Matrix left, Matrix right, int add); /* false if it finds no memory */
 void multiply_few(Matrix out, Matrix left, Matrix panels, Matrix bias, Matrix room, int add);
 void normalize(Matrix out, Matrix inputs, Matrix weight, float epsilon);

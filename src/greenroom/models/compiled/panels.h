@@ -20,20 +20,20 @@ INLINE void transpose_square(float *to, size to_step, const float *from, size fr
     UNROLLED (line, 4) *(Four *)(to + line * to_step) = lines[line];
 }
 
-/* Each row of `from` becomes a column of the panel. */
-static void turn(float *restrict panel, Matrix from) {
+/* Each row of `from` becomes a column of `to`, whose rows are `step` apart. */
+static void turn(float *restrict to, size step, Matrix from) {
     const size rows = from.rows / 4 * 4, columns = from.columns / 4 * 4;
     for (size row = 0; row < rows; row += 4)
         for (size column = 0; column < columns; column += 4)
-            transpose_square(panel + column * PANEL + row, PANEL, at(from, row, column), from.row_step);
+            transpose_square(to + column * step + row, step, at(from, row, column), from.row_step);
     FOR (row, from.rows)
         for (size column = row < rows ? columns : 0; column < from.columns; column++)
-            memcpy(panel + column * PANEL + row, at(from, row, column), sizeof(float));
+            memcpy(to + column * step + row, at(from, row, column), sizeof(float));
 }
 
 INLINE void fill(float *panel, Matrix right, int rounds) {
     if (right.column_step == 1) return cells_across(panel, PANEL, right, rounds);
-    if (!rounds) return turn(panel, transposed(right));
+    if (!rounds) return turn(panel, PANEL, transposed(right));
     float room[PANEL * RUN];
     for (size place = 0; place < right.rows; place += 2 * RUN) {
         const Matrix lines = transposed(rows_of(right, place, 2 * RUN));
@@ -41,7 +41,7 @@ INLINE void fill(float *panel, Matrix right, int rounds) {
             fetch(at(lines, line + 3, 0), lines.columns);
             pair_along(room + line * RUN, at(lines, line, 0), lines.columns);
         }
-        turn(panel + place / 2 * PANEL, (Matrix){room, lines.rows, cells_in(lines.columns, 1), RUN, 1});
+        turn(panel + place / 2 * PANEL, PANEL, (Matrix){room, lines.rows, cells_in(lines.columns, 1), RUN, 1});
     }
 }
 

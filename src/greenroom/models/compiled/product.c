@@ -33,7 +33,7 @@ INLINE void multiply_strips(Matrix out, Matrix left, const float *panels, int ad
                 const Matrix cells = by_rows ? (Matrix){room + row * DEPTH, ROWS, depth, DEPTH, 1}
                                              : (Matrix){room + row, ROWS, depth, 1, STRIP};
                 const Matrix sums = columns_of(rows_of(results, row, ROWS), panel * PANEL, PANEL);
-                tile(sums, cells, panels + panel * PANEL * depth, add, rounds, (Ahead){.walks = 1, .walk = &next});
+                tile(sums, cells, panels + panel * PANEL * depth, PANEL, add, rounds, (Ahead){WALKS, &next});
             }
         }
     }
@@ -53,19 +53,15 @@ static void share_block(Matrix out, Matrix left, const float *panels, int add, i
         multiply_block(rows_of(out, row, height), rows_of(left, row, height), panels, add, rounds);
 }
 
-INLINE void by_blocks(typeof(multiply_block) work, Matrix out, Matrix left, Matrix right, int add, int rounds) {
+static void by_blocks(Matrix out, Matrix left, Matrix right, int add, int rounds) {
     static _Thread_local float panels[DEPTH * WIDTH] __attribute__((aligned(64)));
     const size cells = cells_in(left.columns, rounds), depth = parts(cells, parts(cells, DEPTH)) * (rounds ? 2 : 1);
     const size width = parts(out.columns, parts(out.columns, WIDTH) * PANEL) * PANEL;
     for (size column = 0; column < out.columns; column += width)
         for (size place = 0; place < left.columns; place += depth) {
             pack(panels, rows_of(columns_of(right, column, width), place, depth), rounds);
-            work(columns_of(out, column, width), columns_of(left, place, depth), panels, add || place, rounds);
+            share_block(columns_of(out, column, width), columns_of(left, place, depth), panels, add || place, rounds);
         }
-}
-
-void multiply_alone(Matrix out, Matrix left, Matrix right, int add) {
-    by_blocks(multiply_block, out, left, right, add, 0);
 }
 
 /* Each thread starts on a rectangle of `out`. None of the three may be empty, and each has a step of 1. */
@@ -83,7 +79,7 @@ void multiply(Matrix out, Matrix left, Matrix right, int add, int rounds) {
         const size height = parts(out.rows, threads / across * ROWS) * ROWS, row = thread / across * height;
         if (column < out.columns && row < out.rows)
             by_blocks(
-                share_block, rows_of(columns_of(out, column, width), row, height), rows_of(left, row, height),
+                rows_of(columns_of(out, column, width), row, height), rows_of(left, row, height),
                 columns_of(right, column, width), add, rounds
             );
     }

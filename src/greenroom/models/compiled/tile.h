@@ -11,7 +11,7 @@ typedef struct {
 } Walk;
 
 typedef struct {
-    int walks; /* or else it streams, by `pace` floats a place */
+    enum { RESTS, WALKS, STREAMS } way; /* it streams by `pace` floats a place */
     Walk *walk;
     const float *stream;
     size pace;
@@ -27,15 +27,16 @@ INLINE void fetch_line(Walk *walk) {
         rest->data += rest->row_step, rest->rows--, walk->column = 0;
 }
 
-/* `left` is cells, and may have more rows than `out`. Their number, `rounds` and `ahead.walks` must be constants. */
-INLINE void tile(Matrix out, Matrix left, const float *panel, int add, int rounds, Ahead ahead) {
+/* `left` is cells, and may have more rows than `out`. Their number, `rounds` and `ahead.way` must be constants.
+ * The places of `panel` are `step` apart. */
+INLINE void tile(Matrix out, Matrix left, const float *panel, size step, int add, int rounds, Ahead ahead) {
     Vector sums[ROWS][2] = {0};
     UNROLLED (row, left.rows) __builtin_prefetch(at(out, row, 0), 1), __builtin_prefetch(at(out, row, PANEL - 1), 1);
 #pragma GCC unroll 4 /* unrolled by hand, it gets worse registers, and a third less speed with AVX2 */
-    for (size place = 0; place < left.columns; place++, panel += PANEL, ahead.stream += ahead.pace) {
+    for (size place = 0; place < left.columns; place++, panel += step, ahead.stream += ahead.pace) {
         const Vector *right = (const Vector *)panel;
-        if (!ahead.walks) fetch(ahead.stream, PANEL);
-        if (ahead.walks && place % 2 == 0) fetch_line(ahead.walk);
+        if (ahead.way == STREAMS) fetch(ahead.stream, PANEL);
+        if (ahead.way == WALKS && place % 2 == 0) fetch_line(ahead.walk);
         UNROLLED (row, left.rows)
             UNROLLED (half, 2)
                 sums[row][half] =
