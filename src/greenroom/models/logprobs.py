@@ -14,7 +14,7 @@ from torch import Tensor
 from greenroom.models.kernels import Products, gradient_of
 from greenroom.models.rowwise import Rowwise
 
-CPU_BLOCK, _GPU_BLOCK = 2048, 32768
+CPU_BLOCK, _GPU_BLOCK = 1536, 32768
 
 
 @dataclass(frozen=True)

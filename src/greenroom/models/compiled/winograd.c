@@ -18,7 +18,8 @@
 
 #define TALLEST (24 * TALL)     /* rows of a band, whose strips stay in the second cache */
 #define LOWEST (6 * TALL)       /* the last bands are lower, so that the threads end together */
-#define GROUP (9 * PANEL)       /* columns that a thread lays out at a time */
+#define SIDE (48 * PANEL)       /* columns that repay a thread for laying out its own strips */
+#define GROUP (6 * PANEL)       /* columns that a thread lays out at a time */
 #define BLOCK_DEPTH (6 * DEPTH) /* so much of the right-hand side is laid out at once, in 11 MB */
 #define BLOCK_WIDTH (96 * PANEL)
 
@@ -101,19 +102,20 @@ static size take_band(size *taken, size rows, size takers, size *height) {
 static void multiply_block(Matrix out, Matrix left, Matrix right, int add, Panel *panels) {
     const size depths = parts(left.columns, DEPTH), depth = parts(left.columns, depths * LANES) * LANES;
     const size across = parts(out.columns, PANEL), groups = parts(out.columns, GROUP), threads = omp_get_max_threads();
-    const size width = parts(across, parts(threads * 2 * LOWEST, out.rows)) * PANEL, sides = parts(out.columns, width);
+    const size wanted = most(least(threads, parts(out.columns, SIDE)), parts(threads * 2 * LOWEST, out.rows));
+    const size width = parts(across, wanted) * PANEL, sides = parts(out.columns, width);
     size taken[sides];
     memset(taken, 0, sizeof taken);
 #pragma omp parallel
     {
-#pragma omp for schedule(dynamic) collapse(2)
-        FOR (part, depths)
-            FOR (group, groups) {
+#pragma omp for collapse(2)
+        FOR (group, groups)
+            FOR (part, depths) {
                 const Matrix numbers = rows_of(columns_of(right, group * GROUP, GROUP), part * depth, depth);
                 make_panels(panels + part * across + group * GROUP / PANEL, numbers);
             }
         FOR (turn, sides) {
-            const size side = (omp_get_thread_num() + turn) % sides;
+            const size side = (omp_get_thread_num() * sides / threads + turn) % sides;
             for (size row, height; (row = take_band(taken + side, out.rows, threads / sides, &height)) < out.rows;)
                 FOR (part, depths)
                     multiply_band(
