@@ -48,14 +48,8 @@ class Loop:
 
     def step(self, step: int) -> StepReport:
         self.meter.start(step)
-        with self.meter.timing("rollout"), self.interruptible():
-            window = self.pool.advance(step)
-        if self.config.rollout.lag:
-            with self.background.doing(lambda: self._learn(step, window)), self.meter.timing("rollout"):
-                ahead = self.pool.sample(step + 1)
-            self.pool.hold(ahead, trained=window)
-        else:
-            self._learn(step, window)
+        with self.actor.network.remembering(will_train=step in self.actor.clock.steps):
+            window = self._sample_and_learn(step)
         if step in self.actor.clock.steps:
             with self.meter.timing("rollout"):
                 self.engine.load(self.actor)
@@ -64,6 +58,17 @@ class Loop:
         if self.config.critic.warmup_steps == "auto" and critic_is_warm(self.config, metrics):
             self._end_warm_up(step)
         return StepReport(metrics, window.ended)
+
+    def _sample_and_learn(self, step: int) -> Window:
+        with self.meter.timing("rollout"), self.interruptible():
+            window = self.pool.advance(step)
+        if self.config.rollout.lag:
+            with self.background.doing(lambda: self._learn(step, window)), self.meter.timing("rollout"):
+                ahead = self.pool.sample(step + 1)
+            self.pool.hold(ahead, trained=window)
+        else:
+            self._learn(step, window)
+        return window
 
     def _learn(self, step: int, window: Window) -> None:
         actor_trains = step in self.actor.clock.steps  # it sits out the critic's warm-up

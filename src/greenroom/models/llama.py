@@ -7,6 +7,7 @@ where the products round to bf16, and half precision on CUDA.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from greenroom.models.attention import Layer, Layout
 from greenroom.models.kernels import Products, gradient_of
 from greenroom.models.lora import adapted, factors, unadapted
+from greenroom.models.memo import Recall, afresh
 from greenroom.models.rowwise import Rowwise
 
 # By name, since other families' layers of this shape also clamp, scale or drop out.
@@ -45,6 +47,7 @@ def attention_of(layer: Any) -> Layer:
 class Llama:
     rowwise: Rowwise
     products: Products
+    recall: Recall = afresh
 
     def forward(
         self,
@@ -73,6 +76,9 @@ class Llama:
         kept = torch.bfloat16 if self.products.rounds and torch.is_grad_enabled() else attended.dtype
         hidden = _Gated.apply(self, down, kept, *opened, *down.parameters())[None] + hidden  # FSDP warns of a view
         return hidden if wanted is None else hidden_states.index_copy(1, wanted, hidden)
+
+    def through(self, layer: nn.Module, inputs: Tensor) -> Tensor:
+        return self.recall(layer, inputs, partial(_through, self.products, layer))
 
     def _norm(self, inputs: Tensor, norm: Any) -> Tensor:
         rows = inputs.view(-1, len(norm.weight))
@@ -125,7 +131,7 @@ class _Projected(torch.autograd.Function):
         ctx.save_for_backward(inputs)
         ctx.fixed = llama.products, llama.rowwise, norm, layers
         normed = _normalized(llama.rowwise, norm, inputs)
-        return tuple(_through(llama.products, layer, normed) for layer in layers)
+        return tuple(llama.through(layer, normed) for layer in layers)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
@@ -144,7 +150,7 @@ class _Gated(torch.autograd.Function):
     def forward(ctx: Any, llama: Llama, layer: Any, kept: torch.dtype, gates: Tensor, ups: Tensor, *_: Tensor) -> Any:
         ctx.save_for_backward(gates.to(kept), ups.to(kept))
         ctx.fixed = llama, layer
-        return _through(llama.products, layer, llama.rowwise.gate(gates, ups))
+        return llama.through(layer, llama.rowwise.gate(gates, ups))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

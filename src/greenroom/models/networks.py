@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -23,6 +23,7 @@ from greenroom.models.llama import Llama, is_llama
 from greenroom.models.loading import quiet_transformers, rope_switch
 from greenroom.models.logprobs import Projection, from_features, from_logits
 from greenroom.models.lora import Adapter, merged_state
+from greenroom.models.memo import Memo, Recall, afresh
 from greenroom.models.packing import Row
 from greenroom.models.rowwise import CompiledRowwise, Rowwise
 from greenroom.models.shards import Shards
@@ -51,6 +52,7 @@ class Compute:
     graphs: bool = False
     compiled: bool = False  # attention, and a Llama's work between its products
     triton: bool = False  # the head's softmax; and a Llama's work between its products, and its cached attention
+    memo: bool = False  # of the sampler's products, for the actor to train on
 
     @property
     def is_cpu_fp32(self) -> bool:
@@ -108,6 +110,7 @@ class Network:
         vars(backbone)["warn_if_padding_and_no_attention_mask"] = lambda *_: None
         self._is_llama = is_llama(backbone)
         self._is_cpu_fp32 = compute.is_cpu_fp32  # as the run is, even while a probe is in fp32
+        self._memo: Memo | None = None
         self.use_tuned_path(False)
         if compute.products.kernel != "torch":
             for layer in kernels.linear_layers(backbone):
@@ -157,9 +160,27 @@ class Network:
     def _llama_forwards(self, row: Row) -> dict[nn.Module, Callable[..., Tensor]]:
         if not self.runs_as_llama:
             return {}
-        llama = Llama(self.compute.rowwise(), self.compute.products)
-        wanted = {self._layers[-1]: self.compute.ids(np.unique(row.wanted))}
-        return {layer: partial(llama.forward, layer, wanted.get(layer)) for layer in self._layers}
+        llama, (*earlier, last) = Llama(self.compute.rowwise(), self.compute.products), self._layers
+        recalling = replace(llama, recall=self._recall(row))
+        forwards = {layer: partial(recalling.forward, layer, None) for layer in earlier}
+        return {**forwards, last: partial(llama.forward, last, self.compute.ids(np.unique(row.wanted)))}
+
+    @contextmanager
+    def remembering(self, will_train: bool) -> Iterator[None]:
+        """Meanwhile, the weights may change only after a pass with a gradient."""
+        self._memo = Memo() if will_train and self.compute.memo else None
+        try:
+            yield
+        finally:
+            self._memo = None
+
+    def _recall(self, row: Row) -> Recall:
+        memo, trains = self._memo, torch.is_grad_enabled()
+        if trains:
+            self._memo = None
+        if memo is None or len(row) > self.compute.row_tokens:  # too large to hold, and checkpointed
+            return afresh
+        return memo.reading(row) if trains else memo.writing(row)
 
     def _stock(self, tokens: Tensor) -> Tensor:
         raise NotImplementedError

@@ -32,6 +32,7 @@ _HEAP_HOLES = 1.5  # glibc can't give a freed tensor's place to another of the s
 class ModelSize:
     parameters: int
     widths: int  # the inputs and outputs of the body's linear layers that one token meets
+    outputs: int  # the outputs alone
     layers: int
     hidden: int
     cached: int  # keys and values per token
@@ -59,7 +60,8 @@ class ModelSize:
         parameters = sum(each.numel() for each in model.parameters())
         linear = sum(weight.numel() for weight in weights)
         llama = is_llama(model.base_model) and not unprobeable(config)
-        return cls(parameters, widths, layers, hidden, cached, text.vocab_size, linear, llama)
+        outputs = sum(len(weight) for weight in weights)
+        return cls(parameters, widths, outputs, layers, hidden, cached, text.vocab_size, linear, llama)
 
     def gathered(self) -> int:
         """The parameters that FSDP has whole at once: the embeddings, the head, a layer and the next one."""
@@ -137,6 +139,17 @@ class Footprint:
             return always + max(map(sum, zip(held, working, strict=True)))
         reference = self.actor.parameters * _FP32 // self.ranks if config.actor.kl_coef and not shares_base else 0
         return always + reference + sum(held) + max(working)
+
+    def memo_bytes(self, row_tokens: int) -> int:
+        """What `models/memo.py` would hold. LoRA and offload are for where memory is short, so they have none."""
+        config, rollout = self.config, self.config.rollout
+        samples_itself = rollout.engine == "embedded" and not self.copy_bytes()
+        lean = config.actor.lora is not None or config.offload is True
+        if self.device.type != "cpu" or lean or not samples_itself or not self._runs_as_llama(self.actor):
+            return 0
+        resumed = rollout.prompts * rollout.samples * self.longest_sequence
+        tokens = resumed if rollout.window else rollout.prompts * self.longest_prompt
+        return min(tokens, row_tokens) * self.actor.outputs * _FP32
 
     def copy_bytes(self, loading: bool = False) -> int:
         """The embedded engine's own model, if the actor is in pieces or busy. It is loaded and checked in fp32."""

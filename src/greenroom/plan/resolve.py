@@ -168,6 +168,8 @@ def _fit_to_machine(config: Config, footprint: Footprint, sharers: int) -> dict[
         offload = device.type != "cpu" and footprint.peak_bytes(tokens, cache_gib, offload=False) > _SAFE_SHARE * memory
     needed = footprint.peak_bytes(tokens, cache_gib, offload)
     _check_room(footprint, needed, memory)
+    memo = footprint.memo_bytes(tokens)
+    memo = memo if needed + memo <= _SAFE_SHARE * memory else 0
     settled: ComputeConfig = asked.model_copy(
         update={
             "kernels": kernels,
@@ -176,14 +178,14 @@ def _fit_to_machine(config: Config, footprint: Footprint, sharers: int) -> dict[
             "cache_gib": cache_gib,
         }
     )
-    compute = hardware.settled_compute(settled, device, config.dtype)
+    compute = replace(hardware.settled_compute(settled, device, config.dtype), memo=memo > 0)
     if hardware.emulates_bf16(compute):
         log.warning("bf16 is emulated on this machine, which makes training slow. Set dtype=fp32.")
     return {
         "config": config.model_copy(update={"offload": offload, "compute": settled}),
         "compute": compute,
         "cache_tokens": footprint.cache_tokens(cache_gib),
-        "memory_gib": needed / GIB,
+        "memory_gib": (needed + memo) / GIB,
         "total_memory_gib": memory / GIB,
         "ranks": footprint.ranks,
     }

@@ -1,0 +1,96 @@
+"""The sampler's products, used again in training, against a run that computes them twice."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from loops import COMPILED, WIDE, flat, loop_for, plan_for, relative_error, run, watch_gradients
+from tiny import save_tiny
+
+from greenroom.build import build
+from greenroom.models import kernels
+from greenroom.models.memo import Memo
+from greenroom.models.packing import tree
+from greenroom.plan import hardware
+
+
+def prefixes(row):
+    """What each place's output depends on."""
+    found = {}
+    for branch in row.branches:
+        for length, place in enumerate(branch.path, 1):
+            found[place] = tuple(row.tokens[each] for each in branch.path[:length])
+    return [found[place] for place in range(len(row))]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_just_the_tokens_with_the_same_past_are_recalled(seed):
+    draw, memo, layer = random.Random(seed), Memo(), torch.nn.Identity()
+    first, other, second = (
+        tree([[draw.randrange(3) for _ in range(draw.randint(1, 6))] for _ in range(draw.randint(1, 8))])
+        for _ in range(3)
+    )
+    memo.writing(first)(layer, torch.arange(len(first))[:, None], lambda places: places + 100)
+    memo.writing(other)(layer, torch.arange(len(other))[:, None], lambda places: places + 200)
+    recall, places, known = memo.reading(second), torch.arange(len(second))[:, None], prefixes(first)
+    expected = [100 + known.index(each) if each in known else -place for place, each in enumerate(prefixes(second))]
+    assert recall(layer, places, torch.neg).flatten().tolist() == expected
+    assert torch.equal(recall(layer, places, torch.neg), -places)  # it is used up
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {}),
+        ("qwen2", {"rollout.window": 4}),
+        ("qwen3", COMPILED | {"rollout.window": 4}),
+        ("llama", {"actor.epochs": 2, "actor.minibatches": 2}),
+        ("llama", {"compute.micro_batch_tokens": 24}),
+        ("llama", {"critic.warmup_steps": 2}),
+    ],
+)
+def test_a_run_learns_the_same_from_fewer_products(family, settings, tmp_path, monkeypatch):
+    plan = plan_for(save_tiny(tmp_path, family, **WIDE), {"critic.warmup_steps": 0} | settings)
+    linear, rows = kernels.Products.linear, []
+    monkeypatch.setattr(kernels.Products, "linear", lambda *each: rows.append(len(each[1])) or linear(*each))
+
+    def learnt(plan):
+        loop = build(plan)
+        gradients = watch_gradients(loop.actor)
+        rows.clear()
+        run(loop)
+        return gradients, sum(rows)
+
+    found, fewer = learnt(plan)
+    expected, more = learnt(replace(plan, compute=replace(plan.compute, memo=False)))
+    assert fewer < more
+    assert max(relative_error(flat(one), flat(other)) for one, other in zip(found, expected, strict=True)) < 1e-4
+
+
+def test_a_step_that_fails_leaves_nothing_for_other_weights(llama, monkeypatch):
+    loop, held = loop_for(llama, {"critic.warmup_steps": 0}), []
+
+    def interrupted(*_):
+        held.append(len(loop.actor.network._memo._outputs))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(loop.critic, "appraise_and_fit", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        loop.step(1)
+    assert held[0] > 0 and loop.actor.network._memo is None
+
+
+@pytest.mark.parametrize(
+    "settings", [{"actor.lora": {"rank": 2}}, {"offload": True}, {"rollout.lag": 1}, {"compute.forward": "stock"}]
+)
+def test_it_is_not_planned_where_it_would_only_take_memory(llama, settings):
+    assert plan_for(llama).compute.memo and not plan_for(llama, settings).compute.memo
+
+
+def test_the_plan_counts_it_and_gives_it_up_where_memory_is_short(llama, monkeypatch):
+    budgets = {"compute.micro_batch_tokens": 256, "compute.cache_gib": 0.5}
+    roomy = plan_for(llama, budgets)
+    monkeypatch.setattr(hardware, "total_memory", lambda *_: int(roomy.memory_gib * 2**30))
+    tight = plan_for(llama, budgets)
+    assert roomy.compute.memo and not tight.compute.memo and tight.memory_gib < roomy.memory_gib
