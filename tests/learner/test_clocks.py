@@ -59,13 +59,14 @@ def test_grouped_epochs_equal_interleaved_ones_bit_for_bit(llama):
     run(grouped, 3)
     config = mixed.config.advantage
     for step in (1, 2, 3):
-        segments = mixed.pool.advance(step).segments
-        values, for_critic = mixed.critic.lesson(step, segments)
-        for epoch in range(3):
-            mixed.critic.epoch(step, epoch, for_critic)
-            raw = {
-                each: extended_gae(each, values[each][each.start * each.episode.finished :], config, 5)
-                for each in segments
-            }
-            mixed.actor.epoch(step, epoch, mixed.actor.lesson(trained_advantages(raw, config), {}))
+        with mixed.actor.network.remembering(will_train=True):
+            segments = mixed.pool.advance(step).segments
+            values, for_critic = mixed.critic.lesson(step, segments)
+            for epoch in range(3):
+                mixed.critic.epoch(step, epoch, for_critic)
+                raw = {
+                    each: extended_gae(each, values[each][each.start * each.episode.finished :], config, 5)
+                    for each in segments
+                }
+                mixed.actor.epoch(step, epoch, mixed.actor.lesson(trained_advantages(raw, config), {}))
     assert same(weights(grouped.actor), weights(mixed.actor)) and same(weights(grouped.critic), weights(mixed.critic))

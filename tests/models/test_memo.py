@@ -1,14 +1,12 @@
 """The sampler's products, used again in training, against a run that computes them twice."""
 
 import random
-from dataclasses import replace
 
 import pytest
 import torch
 from loops import COMPILED, WIDE, flat, loop_for, plan_for, relative_error, run, watch_gradients
 from tiny import save_tiny
 
-from greenroom.build import build
 from greenroom.models import kernels
 from greenroom.models.memo import Memo
 from greenroom.models.packing import tree
@@ -48,22 +46,23 @@ def test_just_the_tokens_with_the_same_past_are_recalled(seed):
         ("llama", {"actor.epochs": 2, "actor.minibatches": 2}),
         ("llama", {"compute.micro_batch_tokens": 24}),
         ("llama", {"critic.warmup_steps": 2}),
+        ("llama", {"actor.lora": {"rank": 2}, "critic.lora": {"rank": 2}}),
     ],
 )
 def test_a_run_learns_the_same_from_fewer_products(family, settings, tmp_path, monkeypatch):
-    plan = plan_for(save_tiny(tmp_path, family, **WIDE), {"critic.warmup_steps": 0} | settings)
+    model = save_tiny(tmp_path, family, **WIDE)
     linear, rows = kernels.Products.linear, []
     monkeypatch.setattr(kernels.Products, "linear", lambda *each: rows.append(len(each[1])) or linear(*each))
 
-    def learnt(plan):
-        loop = build(plan)
+    def learnt(memo):
+        loop = loop_for(model, {"critic.warmup_steps": 0, "compute.memo": memo} | settings)
         gradients = watch_gradients(loop.actor)
         rows.clear()
         run(loop)
         return gradients, sum(rows)
 
-    found, fewer = learnt(plan)
-    expected, more = learnt(replace(plan, compute=replace(plan.compute, memo=False)))
+    found, fewer = learnt(memo=True)
+    expected, more = learnt(memo=False)
     assert fewer < more
     assert max(relative_error(flat(one), flat(other)) for one, other in zip(found, expected, strict=True)) < 1e-4
 
@@ -82,9 +81,9 @@ def test_a_step_that_fails_leaves_nothing_for_other_weights(llama, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"actor.lora": {"rank": 2}}, {"offload": True}, {"rollout.lag": 1}, {"compute.forward": "stock"}]
+    "settings", [{"actor.lora": {"rank": 2}}, {"compute.memo": False}, {"rollout.lag": 1}, {"compute.forward": "stock"}]
 )
-def test_it_is_not_planned_where_it_would_only_take_memory(llama, settings):
+def test_it_is_not_planned_where_it_is_of_no_use_or_not_wanted(llama, settings):
     assert plan_for(llama).compute.memo and not plan_for(llama, settings).compute.memo
 
 
@@ -94,3 +93,5 @@ def test_the_plan_counts_it_and_gives_it_up_where_memory_is_short(llama, monkeyp
     monkeypatch.setattr(hardware, "total_memory", lambda *_: int(roomy.memory_gib * 2**30))
     tight = plan_for(llama, budgets)
     assert roomy.compute.memo and not tight.compute.memo and tight.memory_gib < roomy.memory_gib
+    assert roomy.config.compute.memo is True and tight.config.compute.memo is False  # so a resume can tell
+    assert plan_for(llama, budgets | {"compute.memo": True}).compute.memo

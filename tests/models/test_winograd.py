@@ -16,7 +16,7 @@ pytestmark = pytest.mark.skipif(
 
 @pytest.fixture(scope="module")
 def built():
-    return library.compile_library("-O1", "-mavx2", "-mfma", "-DPAIRS_FROM=1")
+    return library.compile_library("-O1", "-mavx2", "-mfma", "-DWINOGRAD_FROM=1")
 
 
 @pytest.fixture(params=["rows by rows", "rows by columns", "columns by rows", "columns by columns"])
@@ -45,11 +45,20 @@ def test_it_is_exact_on_small_integers_at_any_shape_and_writes_nowhere_else(prod
 
 @pytest.mark.parametrize("tails", [1, 3], ids=["normal", "heavy tails"])
 @pytest.mark.parametrize("mean", [0, 1])
-def test_each_result_is_about_as_exact_as_a_plain_one_whatever_the_scale_of_its_row_and_column(product, tails, mean):
+def test_a_result_is_as_exact_as_the_sizes_of_its_own_row_and_column_allow(product, tails, mean):
     left = (torch.randn(60, 700) ** tails + mean) * torch.logspace(-20, 20, 60)[:, None]
     right = torch.randn(700, 50) * torch.logspace(-12, 12, 50)
     sizes = left.double().norm(dim=1)[:, None] * right.double().norm(dim=0)
     assert ((product(left, right) - left.double() @ right.double()) / sizes).abs().max() < 3 * 2**-23
+
+
+@pytest.mark.parametrize("outlier", [1, 100, 10_000])
+def test_large_numbers_that_never_meet_cost_no_more_than_their_product(product, outlier):
+    left, right = torch.randn(60, 280), torch.randn(280, 50)
+    left[:, 0], right[0], right[1] = outlier, 1 / outlier, outlier
+    left[:, 1] = 1 / outlier
+    largest = left.abs().amax(1, keepdim=True) * right.abs().amax(0)
+    assert ((product(left, right) - left.double() @ right.double()) / largest).abs().max() < 280**0.5 * 2**-22
 
 
 def test_zeros_give_zeros_and_what_is_not_finite_spoils_only_its_own_row_or_column(product):
@@ -69,4 +78,4 @@ def test_it_is_the_same_on_any_number_of_threads_but_not_the_plain_product(produ
     for count in (2, 5, 16):
         threads(count)
         assert torch.equal(product(left, right), alone)
-    assert not torch.equal(product(left[:1], right), alone[:1])  # a single row never goes by pairs
+    assert not torch.equal(product(left[:1], right), alone[:1])  # a single row always goes the plain way

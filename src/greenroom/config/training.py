@@ -150,3 +150,5 @@ class ComputeConfig(Section):
     """Tokens in one forward and backward pass. A longer episode goes alone, with activation checkpointing."""
     cache_gib: Positive | Auto = "auto"
     """The most memory for the sampler's cache. Episodes that don't fit wait their turn."""
+    memo: bool | Auto = "auto"
+    """Let a Llama on a CPU train on its sampler's products for the prompts. `auto` does if they fit, without LoRA."""

@@ -41,6 +41,7 @@ class Memo:
             there = _NOWHERE if before == _NOWHERE else sources[before]
             sources.append(None if there is None else self._places.get((there, token)))
         unknown = [place for place, source in enumerate(sources) if source is None]
+        # Any place stands in for an unknown one, until that is computed.
         return partial(
             self._read, torch.tensor([each or 0 for each in sources]), torch.tensor(unknown, dtype=torch.long)
         )

@@ -178,7 +178,7 @@ class Network:
         memo, trains = self._memo, torch.is_grad_enabled()
         if trains:
             self._memo = None
-        if memo is None or len(row) > self.compute.row_tokens:  # too large to hold, and checkpointed
+        if memo is None or len(row) > self.compute.row_tokens:  # so long a row must keep as little as it can
             return afresh
         return memo.reading(row) if trains else memo.writing(row)
 

@@ -103,6 +103,7 @@ def settled_compute(config: ComputeConfig, device: torch.device, dtype: str) -> 
         graphs=graphs,
         compiled=kernels == "compiled",
         triton=triton,
+        memo=config.memo is True,
     )
 
 

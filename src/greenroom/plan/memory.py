@@ -141,14 +141,14 @@ class Footprint:
         return always + reference + sum(held) + max(working)
 
     def memo_bytes(self, row_tokens: int) -> int:
-        """What `models/memo.py` would hold. LoRA and offload are for where memory is short, so they have none."""
+        """What `models/memo.py` would hold, if this run can have one."""
         config, rollout = self.config, self.config.rollout
         samples_itself = rollout.engine == "embedded" and not self.copy_bytes()
-        lean = config.actor.lora is not None or config.offload is True
-        if self.device.type != "cpu" or lean or not samples_itself or not self._runs_as_llama(self.actor):
+        if self.device.type != "cpu" or not samples_itself or not self._runs_as_llama(self.actor):
             return 0
-        resumed = rollout.prompts * rollout.samples * self.longest_sequence
-        tokens = resumed if rollout.window else rollout.prompts * self.longest_prompt
+        tokens = rollout.prompts * self.longest_prompt
+        if rollout.window or config.env:  # paused responses are read again, and an environment writes its own prompts
+            tokens = rollout.prompts * rollout.samples * self.longest_sequence
         return min(tokens, row_tokens) * self.actor.outputs * _FP32
 
     def copy_bytes(self, loading: bool = False) -> int:

@@ -167,25 +167,28 @@ def _fit_to_machine(config: Config, footprint: Footprint, sharers: int) -> dict[
     if offload == "auto":
         offload = device.type != "cpu" and footprint.peak_bytes(tokens, cache_gib, offload=False) > _SAFE_SHARE * memory
     needed = footprint.peak_bytes(tokens, cache_gib, offload)
+    memo = footprint.memo_bytes(tokens) if asked.memo else 0
+    if asked.memo == "auto" and (config.actor.lora or needed + memo > _SAFE_SHARE * memory):
+        memo = 0
+    needed += memo
     _check_room(footprint, needed, memory)
-    memo = footprint.memo_bytes(tokens)
-    memo = memo if needed + memo <= _SAFE_SHARE * memory else 0
     settled: ComputeConfig = asked.model_copy(
         update={
             "kernels": kernels,
             "decode_kernels": decode_kernels,
             "micro_batch_tokens": tokens,
             "cache_gib": cache_gib,
+            "memo": memo > 0,
         }
     )
-    compute = replace(hardware.settled_compute(settled, device, config.dtype), memo=memo > 0)
+    compute = hardware.settled_compute(settled, device, config.dtype)
     if hardware.emulates_bf16(compute):
         log.warning("bf16 is emulated on this machine, which makes training slow. Set dtype=fp32.")
     return {
         "config": config.model_copy(update={"offload": offload, "compute": settled}),
         "compute": compute,
         "cache_tokens": footprint.cache_tokens(cache_gib),
-        "memory_gib": (needed + memo) / GIB,
+        "memory_gib": needed / GIB,
         "total_memory_gib": memory / GIB,
         "ranks": footprint.ranks,
     }

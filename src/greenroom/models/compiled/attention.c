@@ -78,6 +78,8 @@ static void add_to_keys(const Task *task, Matrix states, Matrix found) {
 
 static Matrix turned(Task *task, Matrix of) {
     const Matrix found = take_room(task, of.columns, of.rows);
+    if (found.columns < found.row_step) /* or old bits might be denormal numbers, which are slow */
+        memset(found.data, 0, found.rows * found.row_step * sizeof(float));
     turn(found.data, found.row_step, of);
     return found;
 }
@@ -161,9 +163,9 @@ void attend_back(
         const Matrix values = gather_keys(&task, value), for_scores = product(&task, values, turned(&task, pulls));
         float means[weights.row_step];
         sum_columns(means, weights, &for_scores);
-        FOR (key, weights.rows) {
-            float *weight = at(weights, key, 0), *pull = at(for_scores, key, 0);
-            EACH (query, weights.row_step) pull[query] = weight[query] * (pull[query] - means[query]) * layer.scale;
+        FOR (row, weights.rows) {
+            float *weight = at(weights, row, 0), *pull = at(for_scores, row, 0);
+            EACH (each, weights.row_step) pull[each] = weight[each] * (pull[each] - means[each]) * layer.scale;
         }
         scatter_queries(&task, for_query, product(&task, transposed(for_scores), keys));
         const Matrix for_keys = product(&task, for_scores, queries), for_values = product(&task, weights, pulls);

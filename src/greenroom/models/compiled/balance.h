@@ -1,7 +1,9 @@
 /* The operands of `winograd.c`, which adds numbers of one side to numbers of the other.
  *
  * So that neither drowns the other, each row of the left and each column of the right is divided by its `unit`: the
- * power of two at or below its largest number. That is exact. Its `excess` is what its own pairs add to a sum. */
+ * power of two at or below its largest number. That is exact. Its `excess` is what its own pairs add to a sum.
+ *
+ * A result's rounding error so follows its row's largest number times its column's, even if those two never meet. */
 
 #include <immintrin.h>
 

@@ -13,7 +13,7 @@ typedef struct {
 } Sequence;
 
 /* `out` becomes, or has added to it, `left` times `right`. */
-int multiply_by_pairs(Matrix out, Matrix left, Matrix right, int add); /* false if it finds no memory */
+int multiply_winograd(Matrix out, Matrix left, Matrix right, int add); /* false if it finds no memory */
 void multiply_few(Matrix out, Matrix left, Matrix panels, Matrix bias, Matrix room, int add);
 void normalize(Matrix out, Matrix inputs, Matrix weight, float epsilon);
 void rotate(Matrix out, Matrix inputs, Matrix cosines, Matrix sines, float direction);

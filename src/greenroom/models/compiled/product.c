@@ -8,8 +8,8 @@
 #define STRIP 12                        /* and STRIP x DEPTH of the left-hand side in the first */
 #define SHARES 8                        /* of a block's rows, any of which a thread with nothing left to do may take */
 
-#if !defined(PAIRS_FROM) && defined(__znver3__) && LANES == 8 /* where `winograd.c` has been found faster */
-#define PAIRS_FROM 128 /* places and columns, and twice as many rows. Fewer would not repay balancing them */
+#if !defined(WINOGRAD_FROM) && defined(__znver3__) && LANES == 8 /* where `winograd.c` has been found faster */
+#define WINOGRAD_FROM 128 /* places and columns, and twice as many rows. Fewer would not repay balancing them */
 #endif
 
 /* A strip of `left` is copied as it lies, which is `by_rows` or by columns. */
@@ -66,9 +66,9 @@ static void by_blocks(Matrix out, Matrix left, Matrix right, int add, int rounds
 
 /* Each thread starts on a rectangle of `out`. None of the three may be empty, and each has a step of 1. */
 void multiply(Matrix out, Matrix left, Matrix right, int add, int rounds) {
-#ifdef PAIRS_FROM
+#ifdef WINOGRAD_FROM
     const size smallest = least(out.rows / 2, least(left.columns, out.columns));
-    if (!rounds && smallest >= PAIRS_FROM && multiply_by_pairs(out, left, right, add)) return;
+    if (!rounds && smallest >= WINOGRAD_FROM && multiply_winograd(out, left, right, add)) return;
 #endif
 #pragma omp parallel
     {

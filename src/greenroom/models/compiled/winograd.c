@@ -3,8 +3,8 @@
  *     a b + A B = (a + B) (A + b) - a A - b B
  *
  * `a A` is the same for a whole row of the result, and `b B` for a whole column. So two additions take the place of a
- * multiplication, which pays where they have pipes of their own. Half of the terms go this way, to keep all pipes busy.
- */
+ * multiplication, which pays where they have pipes of their own. Half of the terms go this way, so that no pipe
+ * is idle. */
 
 #if defined(__AVX2__) && defined(__FMA__)
 #undef LANES
@@ -97,8 +97,7 @@ static size take_band(size *taken, size rows, size takers, size *height) {
     return first;
 }
 
-/* Where there are too few rows for the threads, the columns are split into sides. No result depends on who takes what.
- */
+/* Columns are split into sides if they are many, or the rows few. No result depends on which thread takes what. */
 static void multiply_block(Matrix out, Matrix left, Matrix right, int add, Panel *panels) {
     const size depths = parts(left.columns, DEPTH), depth = parts(left.columns, depths * LANES) * LANES;
     const size across = parts(out.columns, PANEL), groups = parts(out.columns, GROUP), threads = omp_get_max_threads();
@@ -127,7 +126,7 @@ static void multiply_block(Matrix out, Matrix left, Matrix right, int add, Panel
     }
 }
 
-int multiply_by_pairs(Matrix out, Matrix left, Matrix right, int add) {
+int multiply_winograd(Matrix out, Matrix left, Matrix right, int add) {
     const size depth = parts(left.columns, parts(left.columns, BLOCK_DEPTH));
     const size width = parts(out.columns, parts(out.columns, BLOCK_WIDTH) * PANEL) * PANEL;
     static Panel *_Atomic spare; /* the last call's room, which is still in a cache */
