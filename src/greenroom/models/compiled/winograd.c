@@ -27,27 +27,29 @@
  * In assembly, as no register is to spare, and one that gcc spills costs a fifth of the speed. */
 INLINE void add_terms(Vector sums[TALL][2], const Vector *strip, const Vector *panel, size runs, const float *ahead) {
     __asm__(
-        /* A row's a and A meet b and B: as a pair in one half of the panel, and one by one in the other. */
-        ".macro row at, paired, plain\n"
+        /* A row's a and A meet b and B: one by one in a half of the panel, and as a pair in the other. The first row
+         * loads those from `place` on, each just as it is needed. */
+        ".macro row at, paired, plain, place, half\n"
         "  vbroadcastss \\at(%[strip]), %%ymm14; vbroadcastss \\at+4(%[strip]), %%ymm15\n"
-        "  vfmadd231ps %%ymm14, %%ymm10, \\plain; vfmadd231ps %%ymm15, %%ymm11, \\plain\n"
-        "  vaddps %%ymm14, %%ymm12, %%ymm14; vaddps %%ymm15, %%ymm13, %%ymm15\n"
+        "  .ifnb \\place; vmovups 64*(\\place)+32*(1-\\half)(%[panel]), %%ymm10; .endif\n"
+        "  vfmadd231ps %%ymm14, %%ymm10, \\plain\n"
+        "  .ifnb \\place; vmovups 64*(\\place+1)+32*\\half(%[panel]), %%ymm11; .endif\n"
+        "  vaddps %%ymm14, %%ymm11, %%ymm14\n"
+        "  .ifnb \\place; vmovups 64*(\\place+1)+32*(1-\\half)(%[panel]), %%ymm12; .endif\n"
+        "  vfmadd231ps %%ymm15, %%ymm12, \\plain\n"
+        "  .ifnb \\place; vmovups 64*(\\place)+32*\\half(%[panel]), %%ymm13; .endif\n"
+        "  vaddps %%ymm15, %%ymm13, %%ymm15\n"
         "  vfmadd231ps %%ymm14, %%ymm15, \\paired\n"
-        ".endm\n"
-        ".macro places at, paired, plain\n"
-        "  vmovups \\at+\\plain(%[panel]), %%ymm10; vmovups \\at+64+\\plain(%[panel]), %%ymm11\n"
-        "  vmovups \\at+64+\\paired(%[panel]), %%ymm12; vmovups \\at+\\paired(%[panel]), %%ymm13\n"
         ".endm\n"
         "1: prefetcht1 (%[ahead])\n"
         ".irp k, 0, 4\n"
-        "  places 64*\\k, 0, 32\n"
-        "  row 4*\\k, %0, %1; row 4*\\k+32, %2, %3; row 4*\\k+64, %4, %5; row 4*\\k+96, %6, %7; row 4*\\k+128, %8, %9\n"
-        "  places 64*\\k+128, 32, 0\n"
-        "  row 4*\\k+8, %1, %0; row 4*\\k+40, %3, %2; row 4*\\k+72, %5, %4; row 4*\\k+104, %7, %6; row 4*\\k+136, %9, "
-        "%8\n"
+        "  row 4*\\k, %0, %1, \\k, 0\n"
+        "  row 4*\\k+32, %2, %3; row 4*\\k+64, %4, %5; row 4*\\k+96, %6, %7; row 4*\\k+128, %8, %9\n"
+        "  row 4*\\k+8, %1, %0, \\k+2, 1\n"
+        "  row 4*\\k+40, %3, %2; row 4*\\k+72, %5, %4; row 4*\\k+104, %7, %6; row 4*\\k+136, %9, %8\n"
         ".endr\n"
         "add $160, %[strip]; add $512, %[panel]; add $64, %[ahead]; dec %[runs]; jnz 1b\n"
-        ".purgem row; .purgem places"
+        ".purgem row"
         : "+x"(sums[0][0]), "+x"(sums[0][1]), "+x"(sums[1][0]), "+x"(sums[1][1]), "+x"(sums[2][0]), "+x"(sums[2][1]),
           "+x"(sums[3][0]), "+x"(sums[3][1]), "+x"(sums[4][0]),
           "+x"(sums[4][1]), [strip] "+r"(strip), [panel] "+r"(panel), [ahead] "+r"(ahead), [runs] "+r"(runs)
