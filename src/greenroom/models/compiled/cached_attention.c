@@ -1,7 +1,8 @@
 /* Attention over the cache, for one new token of each sequence. A token's heads lie side by side in its row. */
 
 #include "kernels.h"
-#include "softmax.h"
+
+#define TOGETHER 3 /* queries whose sums over the values fit the registers */
 
 /* The keys or the values of one head, from the first that is seen. Twins read one copy, so it is in a cache. */
 typedef struct {
@@ -29,25 +30,40 @@ INLINE void score(Matrix scores, const float *queries, Seen keys, Seen values, s
     }
 }
 
-/* From `column` on, in as many runs of `vectors` as there are. Returns where those end. */
-INLINE size blend_runs(const int vectors, size column, float *out, const float *weights, Seen values) {
+/* `scores` has room for whole vectors. */
+INLINE void softmax(float *scores, size count, float scale) {
+    const size padded = parts(count, LANES) * LANES;
+    EACH (key, padded - count) scores[count + key] = -INFINITY;
+    float top = largest(scores, padded), sum = 0;
+#pragma omp simd reduction(+ : sum)
+    FOR (key, padded) sum += scores[key] = exponential((scores[key] - top) * scale);
+    EACH (key, padded) scores[key] *= 1 / sum;
+}
+
+/* For `rows` queries, from `column` on, in as many runs of `vectors` as there are. Returns where those end. */
+INLINE size blend_runs(const int rows, const int vectors, size column, float *out, Matrix weights, Seen values) {
     for (; column + vectors * LANES <= values.width; column += vectors * LANES) {
-        Vector sums[4] = {0};
-        FOR (place, values.count)
+        Vector sums[TOGETHER][4] = {0};
+        FOR (place, values.count) {
+            const Vector *value = (const Vector *)(nth(values, place) + column);
             UNROLLED (part, vectors)
-                sums[part] += weights[place] * ((const Vector *)(nth(values, place) + column))[part];
-        UNROLLED (part, vectors) ((Vector *)(out + column))[part] = sums[part];
+                UNROLLED (row, rows) sums[row][part] += at(weights, row, 0)[place] * value[part];
+        }
+        UNROLLED (row, rows)
+            UNROLLED (part, vectors) ((Vector *)(out + row * values.width + column))[part] = sums[row][part];
     }
     return column;
 }
 
-/* The weighted sum of `values`. For so few queries, a product would not repay laying them out. */
-INLINE void blend(float *out, const float *weights, Seen values) {
-    size column = blend_runs(4, 0, out, weights, values);
-    for (column = blend_runs(1, column, out, weights, values); column < values.width; column++) {
-        out[column] = 0;
-        FOR (place, values.count) out[column] += weights[place] * nth(values, place)[column];
-    }
+/* Weighted sums of `values`. For so few queries, a product would not repay laying them out. */
+INLINE void blend(const int rows, float *out, Matrix weights, Seen values) {
+    size column = blend_runs(rows, 4, 0, out, weights, values);
+    for (column = blend_runs(rows, 1, column, out, weights, values); column < values.width; column++)
+        FOR (row, rows) {
+            float sum = 0;
+            FOR (place, values.count) sum += at(weights, row, 0)[place] * nth(values, place)[column];
+            out[row * values.width + column] = sum;
+        }
 }
 
 /* Stores one head of `newest`, and gives all that its token sees. A row of `store` is one head of one slot. */
@@ -76,9 +92,10 @@ void attend_cached(
             at(rooms, omp_get_thread_num(), 0), group, keys.count, parts(keys.count, LANES) * LANES, 1
         };
         for (size first = 0; first < keys.count; first += LANES) score(weights, queries, keys, values, first);
-        FOR (row, group) {
-            softmax(at(weights, row, 0), keys.count, 0, keys.count, layer.scale);
-            blend(results + row * width, at(weights, row, 0), values);
-        }
+        FOR (row, group) softmax(at(weights, row, 0), keys.count, layer.scale);
+        for (size row = 0; row < group; row += TOGETHER)
+            UNROLLED (fewer, TOGETHER)
+                if (least(group - row, TOGETHER) == TOGETHER - fewer)
+                    blend(TOGETHER - fewer, results + row * width, rows_of(weights, row, TOGETHER), values);
     }
 }

@@ -7,6 +7,7 @@
 
 #define TALLEST (ROWS < 8 ? ROWS : 8) /* each height is compiled apart, and more would gain nothing */
 #define PART 192                      /* places of a panel, which stay in the first cache for all groups of rows */
+#define TWO_STREAMS 8                 /* up to so many rows wait for memory, which gives more from two places at once */
 
 const int panel_width = PANEL;
 
@@ -17,13 +18,12 @@ void pack_whole(Matrix panels, Matrix right, int rounds) {
 }
 
 /* Each group of rows fetches its share of the part that comes next. */
-INLINE void multiply_part(Matrix out, Matrix cells, const float *part, int add, int rounds) {
-    const size groups = parts(out.rows, TALLEST), floats = cells.columns * PANEL;
+INLINE void multiply_part(Matrix out, Matrix cells, const float *part, int add, int rounds, int streams) {
+    const size groups = parts(out.rows, TALLEST);
+    const size floats = cells.columns * PANEL / streams, pace = parts(PANEL, groups * streams);
     for (size group = 0, row = 0, count; group < groups; group++, row += count) {
         count = (out.rows - row) / (groups - group);
-        const Ahead next = {
-            STREAMS, .stream = part + PART * PANEL + floats * group / groups, .pace = parts(PANEL, groups)
-        };
+        const Ahead next = {STREAMS, NULL, part + PART * PANEL + floats * group / groups, pace, (streams - 1) * floats};
         UNROLLED (fewer, TALLEST)
             if (count == TALLEST - fewer) {
                 const Matrix left = {at(cells, row, 0), TALLEST - fewer, cells.columns, cells.row_step, 1};
@@ -32,9 +32,9 @@ INLINE void multiply_part(Matrix out, Matrix cells, const float *part, int add, 
     }
 }
 
-INLINE void multiply_panel(Matrix out, Matrix cells, const float *panel, int add, int rounds) {
+INLINE void multiply_panel(Matrix out, Matrix cells, const float *panel, int add, int rounds, int streams) {
     for (size place = 0; place < cells.columns; place += PART)
-        multiply_part(out, columns_of(cells, place, PART), panel + place * PANEL, add || place, rounds);
+        multiply_part(out, columns_of(cells, place, PART), panel + place * PANEL, add || place, rounds, streams);
 }
 
 /* If the panels are rounded, `room` is for the cells of `left`. Else it is null. */
@@ -45,9 +45,11 @@ void multiply_few(Matrix out, Matrix left, Matrix panels, Matrix bias, Matrix ro
     FOR (panel, panels.rows) {
         const Matrix results = columns_of(out, panel * PANEL, PANEL);
         if (room.data)
-            multiply_panel(results, cells, at(panels, panel, 0), add, 1);
+            multiply_panel(results, cells, at(panels, panel, 0), add, 1, 1);
+        else if (out.rows <= TWO_STREAMS)
+            multiply_panel(results, cells, at(panels, panel, 0), add, 0, 2);
         else
-            multiply_panel(results, cells, at(panels, panel, 0), add, 0);
+            multiply_panel(results, cells, at(panels, panel, 0), add, 0, 1);
         if (bias.data)
             FOR (row, out.rows)
                 EACH (column, results.columns) at(results, row, 0)[column] += bias.data[panel * PANEL + column];

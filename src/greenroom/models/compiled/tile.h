@@ -14,7 +14,7 @@ typedef struct {
     enum { RESTS, WALKS, STREAMS } way; /* it streams by `pace` floats a place */
     Walk *walk;
     const float *stream;
-    size pace;
+    size pace, apart; /* every other place fetches so much further on */
 } Ahead;
 
 INLINE void fetch_line(Walk *walk) {
@@ -35,7 +35,7 @@ INLINE void tile(Matrix out, Matrix left, const float *panel, size step, int add
 #pragma GCC unroll 4 /* unrolled by hand, it gets worse registers, and a third less speed with AVX2 */
     for (size place = 0; place < left.columns; place++, panel += step, ahead.stream += ahead.pace) {
         const Vector *right = (const Vector *)panel;
-        if (ahead.way == STREAMS) fetch(ahead.stream, PANEL);
+        if (ahead.way == STREAMS) fetch(ahead.stream + (place & 1) * ahead.apart, PANEL);
         if (ahead.way == WALKS && place % 2 == 0) fetch_line(ahead.walk);
         UNROLLED (row, left.rows)
             UNROLLED (half, 2)
