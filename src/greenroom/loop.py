@@ -48,9 +48,10 @@ class Loop:
 
     def step(self, step: int) -> StepReport:
         self.meter.start(step)
-        with self.actor.network.remembering(will_train=step in self.actor.clock.steps):
+        actor_trains = step in self.actor.clock.steps
+        with self.actor.network.remembering(will_train=actor_trains):
             window = self._sample_and_learn(step)
-        if step in self.actor.clock.steps:
+        if actor_trains:
             with self.meter.timing("rollout"):
                 self.engine.load(self.actor)
         self.meter.add(window.metrics)

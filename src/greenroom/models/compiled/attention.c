@@ -49,24 +49,20 @@ INLINE float *key_in(Matrix states, const Task *task, size row) {
     return at(states, task->keys[row], task->head * task->layer.width);
 }
 
-INLINE void copy(float *restrict to, const float *from, size count) {
-    EACH (index, count) to[index] = from[index];
-}
-
 static Matrix gather_queries(Task *task, Matrix states) {
     const Matrix found = take_room(task, task->tile.queries * task->group, task->layer.width);
-    FOR (row, found.rows) copy(at(found, row, 0), query_in(states, task, row), found.columns);
+    FOR (row, found.rows) memcpy(at(found, row, 0), query_in(states, task, row), found.columns * sizeof(float));
     return found;
 }
 
 static Matrix gather_keys(Task *task, Matrix states) {
     const Matrix found = take_room(task, task->seen, task->layer.width);
-    FOR (row, found.rows) copy(at(found, row, 0), key_in(states, task, row), found.columns);
+    FOR (row, found.rows) memcpy(at(found, row, 0), key_in(states, task, row), found.columns * sizeof(float));
     return found;
 }
 
 static void scatter_queries(const Task *task, Matrix states, Matrix found) {
-    FOR (row, found.rows) copy(query_in(states, task, row), at(found, row, 0), found.columns);
+    FOR (row, found.rows) memcpy(query_in(states, task, row), at(found, row, 0), found.columns * sizeof(float));
 }
 
 static void add_to_keys(const Task *task, Matrix states, Matrix found) {
