@@ -59,16 +59,18 @@ class Server:
         self.faults = {}  # route: what to answer instead, one for each call
         self.calls = []  # (route, body)
         self.loaded = None  # the tensors of the last update
-        self.restart()
         self._engine, self._closed = threading.Lock(), threading.Event()
+        self.restart()
         self._http = _Http(("127.0.0.1", 0), _Handler)
         self._http.answer = self._answer
         self.url = f"http://127.0.0.1:{self._http.server_port}"
         threading.Thread(target=self._http.serve_forever, args=(0.01,), daemon=True).start()
 
     def restart(self):
-        self.model, self.version, self._cache, self._group, self._received = self._original, "default", {}, None, None
-        self._half_loaded = self._poisoned = False
+        with self._engine:  # or a call that its client dropped could spoil it again
+            self.model, self.version, self._cache = self._original, "default", {}
+            self._group = self._received = None
+            self._half_loaded = self._poisoned = False
 
     def close(self):
         self._closed.set()
