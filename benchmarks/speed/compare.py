@@ -85,7 +85,8 @@ def main() -> None:
     asked = parser.parse_args()
     if not asked.gsm8k.is_file():
         parser.error(f"there is no file {asked.gsm8k}")
-    heap.for_training(peak_bytes=3 * 2**30)  # the floors get the huge pages that a run gets
+    with heap.loading(peak_bytes=3 * 2**30):  # the floors get the huge pages that a run gets
+        pass
     for dtype in asked.dtypes:
         for workload in asked.workloads:
             compare(asked, workload, dtype)

@@ -5,11 +5,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from greenroom.build.roles import owned
 from greenroom.errors import InputError
 from greenroom.learner.actor import Actor
 from greenroom.models.kernels import linear_layers
 from greenroom.models.loading import load_policy, stop_ids
+from greenroom.models.mapped import owned
 from greenroom.models.networks import PolicyNetwork
 from greenroom.models.probe import choose_path
 from greenroom.plan import Plan
@@ -36,7 +36,7 @@ def build_engine(plan: Plan, actor: Actor, world: World) -> Engine:
 
 def _inference_copy(plan: Plan) -> PolicyNetwork:
     """A whole model whose linear layers are in the type that autocast gives the learner, or fp32 without it."""
-    model = owned(load_policy(plan.config.model)).requires_grad_(False).to(plan.compute.device)
+    model = owned(load_policy(plan.config.model, mapped=True)).requires_grad_(False).to(plan.compute.device)
     network = PolicyNetwork(model, plan.compute)
     if plan.config.compute.forward == "auto":
         choose_path("sampler", network)

@@ -3,6 +3,10 @@
 import ctypes
 import mmap
 import platform
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -12,36 +16,71 @@ _NEVER, _USUAL_MMAP_MAX = -1, 65536
 _SMALL, _LARGE = 2**17, 2**25  # glibc's own threshold moves between these
 _MARGIN = 1.25  # a peak is an estimate
 _OVERCOMMIT = Path("/proc/sys/vm/overcommit_memory")
+_MADV_POPULATE_WRITE = 23  # changes no byte. Linux before 5.14 refuses it, and then pages come as they are used
+_PIECE = 2**22  # whoever maps a file meanwhile has to wait for one
 
 
-def for_loading() -> None:
-    """Freed blocks go back to the system. Kept, they would only leave holes between the weights."""
-    _set(kept_below=_SMALL, spare=2 * _LARGE)
+@contextmanager
+def loading(peak_bytes: int, certain_bytes: int = 0, threads: int = 1) -> Iterator[None]:
+    """Load the models inside. From then on freed blocks are kept, and the heap grows in huge pages.
 
-
-def for_training(peak_bytes: int) -> None:
-    """Freed blocks are kept, and the heap grows in huge pages, which cost a fifth as much to touch."""
+    Loading leaves cores idle, so they fetch the pages that the run is certain to use. In a virtual machine that can
+    take 4 seconds a GiB, and in a step all threads would wait for the one that has met a new page.
+    """
+    _set(kept_below=_SMALL, spare=2 * _LARGE)  # kept, a loader's large blocks would only leave holes
+    _trim()
+    room = _reserve(peak_bytes)
+    ours = threading.current_thread() is threading.main_thread()  # any other thread has a heap of its own
+    pool = ThreadPoolExecutor(threads)
+    try:
+        for start in room[: certain_bytes if ours else 0 : _PIECE]:
+            pool.submit(_advise, start, _PIECE, _MADV_POPULATE_WRITE)
+        yield
+        pool.shutdown()
+    finally:
+        pool.shutdown(cancel_futures=True)
+    if not room:
+        _trim()
     _set(kept_below=_LARGE, spare=_NEVER)
-    reach = min(int(peak_bytes * _MARGIN), psutil.virtual_memory().total)  # the system would refuse more
-    size = ctypes.c_size_t(max(reach - psutil.Process().memory_info().rss, 0))
-    if (libc := _glibc()) and hasattr(mmap, "MADV_HUGEPAGE") and _address_space_is_free():
-        libc.mallopt(_M_MMAP_MAX, 0)  # so that this block is the heap's, and stays so when it is freed
-        libc.malloc.restype = ctypes.c_void_p
-        if block := libc.malloc(size):
-            libc.madvise(ctypes.c_void_p(block - block % mmap.PAGESIZE), size, mmap.MADV_HUGEPAGE)
-            libc.free(ctypes.c_void_p(block))
-        libc.mallopt(_M_MMAP_MAX, _USUAL_MMAP_MAX)
 
 
 def release() -> None:
     """For a notebook, which lives on after its run."""
     _set(kept_below=_LARGE, spare=2 * _LARGE)
+    _trim()
+
+
+def _reserve(peak_bytes: int) -> range:
+    """The addresses that the heap will grow into, if any could be set aside."""
+    reach = min(int(peak_bytes * _MARGIN), psutil.virtual_memory().total)  # the system would refuse more
+    size = reach - psutil.Process().memory_info().rss
+    if size <= 0 or not (libc := _glibc()) or not hasattr(mmap, "MADV_HUGEPAGE") or not _address_space_is_free():
+        return range(0)
+    _set(kept_below=_SMALL, spare=_NEVER)
+    libc.mallopt(_M_MMAP_MAX, 0)  # so that this block is the heap's, and stays so when it is freed
+    libc.malloc.restype = ctypes.c_void_p
+    block = libc.malloc(ctypes.c_size_t(size))
+    libc.free(ctypes.c_void_p(block))
+    libc.mallopt(_M_MMAP_MAX, _USUAL_MMAP_MAX)
+    if not block:
+        return range(0)
+    start = block - block % mmap.PAGESIZE
+    _advise(start, size, mmap.MADV_HUGEPAGE)
+    return range(start, start + size)
+
+
+def _advise(start: int, size: int, advice: int) -> None:
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), advice)
 
 
 def _set(kept_below: int, spare: int) -> None:
     if libc := _glibc():
         libc.mallopt(_M_MMAP_THRESHOLD, kept_below)
         libc.mallopt(_M_TRIM_THRESHOLD, spare)
+
+
+def _trim() -> None:
+    if libc := _glibc():
         libc.malloc_trim(0)
 
 

@@ -3,7 +3,10 @@
 import logging
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from dataclasses import replace
 from pathlib import Path
+
+import torch
 
 from greenroom.build import heap
 from greenroom.build.engines import build_engine
@@ -35,12 +38,11 @@ def build(
 ) -> Loop:
     config, rollout = plan.config, plan.config.rollout
     stage = Stage(plan.compute.device, offload=config.offload is True)
-    heap.for_loading()
+    on_host = min(plan.memory_gib, plan.total_memory_gib / 2) * GIB if plan.compute.device.type == "cpu" else 0
     with ExitStack() as resources:
         resources.callback(heap.release)
-        actor, critic, reference = build_roles(plan, stage, world.for_another_thread())
-        on_host = min(plan.memory_gib, plan.total_memory_gib / 2) if plan.compute.device.type == "cpu" else 0
-        heap.for_training(int(on_host * GIB))
+        with heap.loading(int(on_host), plan.certain_bytes, torch.get_num_threads()):
+            actor, critic, reference = build_roles(plan, stage, world.for_another_thread())
         engine = resources.enter_context(closing(build_engine(plan, actor, world)))
         engine.load(actor)
         player = resources.enter_context(closing(_player(plan, engine)))
@@ -77,7 +79,7 @@ def evaluate_model(config: Config) -> Metrics:
     trained = Path(config.output_dir) / "actor"
     if trained.is_dir() and trained != Path(config.model):
         log.info("For the model that this config has trained, add model=%s.", trained)
-    with closing(build(plan, world=world)) as loop:
+    with closing(build(replace(plan, certain_bytes=0), world=world)) as loop:
         return loop.evaluate()
 
 

@@ -1,8 +1,5 @@
 """The actor, the critic and the reference: loaded, adapted, sharded and checked."""
 
-from typing import TypeVar
-
-from torch import nn
 from transformers import PreTrainedModel
 
 from greenroom.errors import InputError
@@ -14,44 +11,30 @@ from greenroom.models import lora
 from greenroom.models.critic import load_critic
 from greenroom.models.formats.adapter import is_adapter
 from greenroom.models.loading import load_policy
-from greenroom.models.mapped import passing_for_fp32
+from greenroom.models.mapped import ModuleT, owned, owned_as_stored, passing_for_fp32
 from greenroom.models.networks import PolicyNetwork, ValueNetwork
 from greenroom.models.probe import choose_path
 from greenroom.plan import Plan
 from greenroom.world import World
-
-ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
 def build_roles(plan: Plan, stage: Stage, world: World) -> tuple[Actor, Critic | None, Reference | None]:
     config = plan.config
     _require_one_run(plan, world)
     # FSDP shards each module tree's weights anew, so only one process can share a base.
-    base = owned(load_policy(config.model)).requires_grad_(False) if config.actor.lora and world.size == 1 else None
+    base = _loaded(config.model, world).requires_grad_(False) if config.actor.lora and world.size == 1 else None
     actor = Actor(_policy(plan, base, world), stage, plan.clocks["actor"], config.actor, config.rollout)
-    critic = reference = None
+    critic = None
     if plan.critic:
         critic = Critic(_values(plan, base, world), stage, plan.clocks["critic"], config.critic, config.advantage)
-    if config.actor.kl_coef:
-        frozen = base or _loaded(config.model, world).requires_grad_(False)
-        reference = Reference(_finished(PolicyNetwork(frozen, plan.compute), world), stage, config.rollout)
-
     for role in (critic, actor):  # the actor stays on stage, to sample
         if role is not None:
             role.take_stage()
             if config.compute.forward == "auto":
                 choose_path(role.name, role.network)
-    if reference is not None:
-        reference.network.use_tuned_path(actor.network.tuned)
-        reference.network.compute = actor.network.compute  # less whatever failed the actor's check
-    return actor, critic, reference
-
-
-def owned(model: ModuleT) -> ModuleT:
-    """Loaded weights may be views of their file, at any alignment, and alignment changes how a kernel rounds."""
-    for parameter in model.parameters():
-        parameter.data = parameter.data.clone()
-    return model
+    if not config.actor.kl_coef:
+        return actor, critic, None
+    return actor, critic, Reference(_frozen(config.model, base, actor.network, world), stage, config.rollout)
 
 
 def _require_one_run(plan: Plan, world: World) -> None:
@@ -68,7 +51,23 @@ def _require_one_run(plan: Plan, world: World) -> None:
 
 
 def _loaded(name: str, world: World) -> PreTrainedModel:
-    return load_policy(name, mapped=True) if world.size > 1 else owned(load_policy(name))
+    return _taken(load_policy(name, mapped=True), world)
+
+
+def _taken(model: ModuleT, world: World) -> ModuleT:
+    """FSDP makes its own copies, a layer at a time."""
+    return model if world.size > 1 else owned(model)
+
+
+def _frozen(name: str, base: PreTrainedModel | None, actor: PolicyNetwork, world: World) -> PolicyNetwork:
+    """It goes the ways that have passed the actor's check."""
+    if base is None and actor.runs_as_llama and world.size == 1:
+        model = owned_as_stored(load_policy(name, mapped=True))
+    else:
+        model = base or _loaded(name, world)
+    network = _finished(PolicyNetwork(model.requires_grad_(False), actor.compute), world)
+    network.use_tuned_path(actor.tuned)
+    return network
 
 
 def _policy(plan: Plan, base: PreTrainedModel | None, world: World) -> PolicyNetwork:
@@ -87,7 +86,7 @@ def _policy(plan: Plan, base: PreTrainedModel | None, world: World) -> PolicyNet
 
 def _values(plan: Plan, base: PreTrainedModel | None, world: World) -> ValueNetwork:
     assert plan.critic
-    config, model = plan.config, load_critic(plan.critic, resuming=plan.weights is not None, mapped=world.size > 1)
+    config, model = plan.config, _taken(load_critic(plan.critic, resuming=plan.weights is not None, mapped=True), world)
     if config.critic.lora is None:
         return _finished(ValueNetwork(model, plan.compute), world)
     if base is not None:

@@ -1,12 +1,14 @@
-"""Weights that stay views of their files, in the type that they are stored in, until FSDP takes each layer."""
+"""Weights that stay views of their files, in the type that they are stored in, until a role or FSDP takes them."""
 
 import copy
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
 def stored_type(tensors: Iterable[Tensor]) -> torch.dtype:
@@ -28,6 +30,22 @@ def widen_all_but_weights(model: Any) -> None:
     for module in model.modules():
         if getattr(getattr(module, "config", None), "dtype", None) is not None:
             module.config.dtype = torch.float32
+
+
+def owned(model: ModuleT) -> ModuleT:
+    """With fp32 copies of its weights. A file may be overwritten, and its alignment changes how a kernel rounds."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    return model
+
+
+def owned_as_stored(model: Any) -> Any:
+    """The same for a frozen Llama, whose passes widen each matrix as they come to it. No result changes."""
+    for parameter in model.parameters():
+        dtype = parameter.dtype if parameter.ndim == 2 else torch.float32
+        parameter.data = parameter.data.to(dtype, memory_format=torch.contiguous_format, copy=True)
+    model.get_input_embeddings().register_forward_hook(lambda _layer, _tokens, vectors: vectors.float())
+    return model
 
 
 @contextmanager

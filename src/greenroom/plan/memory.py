@@ -39,6 +39,7 @@ class ModelSize:
     vocabulary: int
     linear: int  # the parameters of the body's linear layers
     llama: bool
+    stored_bytes: int  # of a parameter, if the config is true of its files
 
     @classmethod
     def of(cls, config: PreTrainedConfig) -> "ModelSize":
@@ -61,7 +62,8 @@ class ModelSize:
         linear = sum(weight.numel() for weight in weights)
         llama = is_llama(model.base_model) and not unprobeable(config)
         outputs = sum(len(weight) for weight in weights)
-        return cls(parameters, widths, outputs, layers, hidden, cached, text.vocab_size, linear, llama)
+        stored = 2 if config.dtype in (torch.bfloat16, torch.float16) else _FP32
+        return cls(parameters, widths, outputs, layers, hidden, cached, text.vocab_size, linear, llama, stored)
 
     def gathered(self) -> int:
         """The parameters that FSDP has whole at once: the embeddings, the head, a layer and the next one."""
@@ -125,20 +127,19 @@ class Footprint:
             sampling = 0
         vocabulary = self.actor.vocabulary
         logits = _LOGIT_COPIES * _FP32 * vocabulary * min(head_rows(vocabulary, self.device), row_tokens)
-        held = [self._held(self.actor, config.actor)]
         beside, between = (sampling, 0) if rollout.lag else (0, sampling)  # the passes that train
         working = [max(between, self._training(self.actor, config.actor, row_tokens) + logits)]
-        shares_base = config.actor.lora is not None and self.ranks == 1
         if self.critic:
-            same_base = shares_base and config.critic.lora and config.critic.model == config.model
-            shared = self.critic.parameters * _FP32 if same_base and not offload else 0
-            held.append(self._held(self.critic, config.critic) - shared)
             working.append(self._training(self.critic, config.critic, row_tokens))
         always = _RUNTIME_BYTES + self.reward_bytes + self.copy_bytes() + beside
         if offload and self.device.type != "cpu":
-            return always + max(map(sum, zip(held, working, strict=True)))
-        reference = self.actor.parameters * _FP32 // self.ranks if config.actor.kl_coef and not shares_base else 0
-        return always + reference + sum(held) + max(working)
+            return always + max(map(sum, zip(self._learners(offload), working, strict=True)))
+        return always + self._reference() + sum(self._learners(offload)) + max(working)
+
+    def certain_bytes(self) -> int:
+        """Weights, moments and the actor's gradient, however short the responses. With a lag, another thread trains."""
+        gradient = self.actor.trained(self.config.actor) * _FP32 // self.ranks
+        return 0 if self.config.rollout.lag else self._reference() + sum(self._learners(offload=False)) + gradient
 
     def memo_bytes(self, row_tokens: int) -> int:
         """What `models/memo.py` would hold, if this run can have one."""
@@ -157,6 +158,24 @@ class Footprint:
         if rollout.engine != "embedded" or (self.ranks == 1 and not rollout.lag):
             return 0
         return self.actor.parameters * _FP32 - (0 if loading else self.actor.linear * (_FP32 - self.number_bytes))
+
+    @property
+    def _shares_base(self) -> bool:
+        return self.config.actor.lora is not None and self.ranks == 1
+
+    def _learners(self, offload: bool) -> list[int]:
+        config, held = self.config, [self._held(self.actor, self.config.actor)]
+        if self.critic:
+            same_base = self._shares_base and config.critic.lora and config.critic.model == config.model
+            shared = self.critic.parameters * _FP32 if same_base and not offload else 0
+            held.append(self._held(self.critic, config.critic) - shared)
+        return held
+
+    def _reference(self) -> int:
+        if not self.config.actor.kl_coef or self._shares_base:
+            return 0
+        as_stored = self.ranks == 1 and self._runs_as_llama(self.actor)
+        return self.actor.parameters * (self.actor.stored_bytes if as_stored else _FP32) // self.ranks
 
     def _held(self, size: ModelSize, role: RoleConfig) -> int:
         """Weights, and AdamW's two moments."""

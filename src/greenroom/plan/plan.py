@@ -31,6 +31,7 @@ class Plan:
     compute: Compute
     cache_tokens: int
     memory_gib: float
+    certain_bytes: int  # of that, what the main thread is sure to use if it trains
     total_memory_gib: float
     ranks: int
 

@@ -189,6 +189,7 @@ def _fit_to_machine(config: Config, footprint: Footprint, sharers: int) -> dict[
         "compute": compute,
         "cache_tokens": footprint.cache_tokens(cache_gib),
         "memory_gib": needed / GIB,
+        "certain_bytes": footprint.certain_bytes(),
         "total_memory_gib": memory / GIB,
         "ranks": footprint.ranks,
     }
