@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
+from greenroom.models.compiled.blocks import block
+
 _RUNS = 32  # of tokens, that the compiled kernel sums apart
 
 
@@ -65,24 +67,24 @@ class CompiledRowwise(Rowwise):
         self._built = built
 
     def normalize(self, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        self._built.normalize(normed := torch.empty_like(inputs), inputs, weight, epsilon)
+        self._built.normalize(normed := block(*inputs.shape), inputs, weight, epsilon)
         return normed
 
     def normalize_back(self, gradient: Tensor, inputs: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-        for_inputs, for_weight = torch.empty_like(inputs), weight.new_zeros(_RUNS, len(weight))
+        for_inputs, for_weight = block(*inputs.shape), weight.new_zeros(_RUNS, len(weight))
         self._built.normalize_back(for_inputs, for_weight, gradient, inputs, weight, epsilon)
         return for_inputs, for_weight.sum(0)
 
     def rotate(self, inputs: Tensor, cosines: Tensor, sines: Tensor, direction: int) -> Tensor:
-        self._built.rotate(turned := torch.empty_like(inputs), inputs, cosines, sines, direction)
+        self._built.rotate(turned := block(*inputs.shape), inputs, cosines, sines, direction)
         return turned
 
     def gate(self, gates: Tensor, ups: Tensor) -> Tensor:
-        self._built.gate(gated := torch.empty_like(gates), gates, ups)
+        self._built.gate(gated := block(*gates.shape), gates, ups)
         return gated
 
     def gate_back(self, gradient: Tensor, gates: Tensor, ups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        for_ups, gated = torch.empty_like(ups), torch.empty_like(ups)
+        for_ups, gated = block(*ups.shape), block(*ups.shape)
         self._built.gate_back(gradient, for_ups, gated, gates, ups)
         return gradient, for_ups, gated
 
@@ -91,5 +93,5 @@ class CompiledRowwise(Rowwise):
         return summary
 
     def weigh_probs(self, logits: Tensor, offsets: Tensor, levels: Tensor, slopes: Tensor | None) -> Tensor:
-        self._built.weigh_probs(weighed := torch.empty_like(logits), logits, offsets, levels, slopes)
+        self._built.weigh_probs(weighed := block(*logits.shape), logits, offsets, levels, slopes)
         return weighed

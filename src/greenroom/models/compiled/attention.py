@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from greenroom.models.attention import Layer
+from greenroom.models.compiled.blocks import block
 from greenroom.models.compiled.structures import Settings
 from greenroom.models.packing import Row
 from greenroom.models.tiles import PackedLayout
@@ -22,9 +23,9 @@ def settings(layer: Layer, width: int) -> Settings:
 
 
 def rooms(*shapes: tuple[int, int]) -> Tensor:
-    """Room for each thread to hold matrices of these shapes. It is torch that allocates, so that running out raises."""
+    """Room for each thread to hold matrices of these shapes. The kernels allocate nothing, so running out raises."""
     size = sum((rows + _TALLEST) * -(-columns // _WIDEST) * _WIDEST for rows, columns in shapes)
-    return torch.empty(torch.get_num_threads(), size, dtype=torch.float32)
+    return block(torch.get_num_threads(), size)
 
 
 class CompiledLayout:
@@ -73,13 +74,13 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, layout: CompiledLayout, layer: Settings, group: int, *states: Tensor) -> Tensor:
         ctx.save_for_backward(*states)
         ctx.fixed = layout, layer, group
-        attended = torch.empty_like(states[0])
+        attended = block(*states[0].shape)
         layout.built.attend(attended, *states, *layout.work(layer, group))
         return attended
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (layout, layer, group), (query, key, value) = ctx.fixed, ctx.saved_tensors
-        gradients = torch.empty_like(query), torch.zeros_like(key), torch.zeros_like(value)
+        gradients = block(*query.shape), block(*key.shape).zero_(), block(*value.shape).zero_()
         layout.built.attend_back(*gradients, gradient.contiguous(), query, key, value, *layout.work(layer, group))
         return None, None, None, *gradients

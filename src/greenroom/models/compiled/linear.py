@@ -5,12 +5,13 @@ import ctypes
 import torch
 from torch import Tensor
 
+from greenroom.models.compiled.blocks import block
 from greenroom.models.compiled.structures import Linear, Matrix
 
 
 def multiply(built: ctypes.CDLL, total: Tensor | None, left: Tensor, right: Tensor, rounds: bool) -> Tensor:
     """`total` plus the product, in place."""
-    out = left.new_empty(len(left), right.shape[1]) if total is None else total
+    out = block(len(left), right.shape[1]) if total is None else total
     if out.shape != (len(left), right.shape[1]) or left.shape[1] != len(right) or not left.numel() * right.numel():
         raise ValueError(f"can't multiply {list(left.shape)} by {list(right.shape)} into {list(out.shape)}")
     built.multiply(out, Matrix.operand(left), Matrix.operand(right), total is not None, rounds)
