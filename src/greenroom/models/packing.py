@@ -10,6 +10,8 @@ from itertools import pairwise
 
 import numpy as np
 
+_ROW_COST = 1 / 8  # of the budget: the tokens that it is worth reading twice to save a pass
+
 
 @dataclass(frozen=True)
 class Query:
@@ -60,16 +62,13 @@ def pack(queries: Sequence[Query], budget: int, rank: int = 0, ranks: int = 1) -
     """This rank's rows, of at most `budget` tokens. A longer sequence has a row to itself, as each does at budget 0."""
     needed = [list(query.tokens[: query.places[-1] + 1]) for query in queries]
     order = sorted(range(len(queries)), key=needed.__getitem__)
-    row, previous = Row(), list[int]()
-    for index in _share(order, needed, rank, ranks) if ranks > 1 else order:
-        tokens = needed[index]
-        shared = _common_length(previous, tokens)
-        if row.branches and (shared < len(tokens) or not budget) and len(row) + len(tokens) - shared > budget:
-            yield row
-            row, shared = Row(), 0
-        row.add(index, tokens, shared, queries[index].places)
-        previous = tokens
-    if row.branches:
+    if ranks > 1:
+        order = _share(order, needed, rank, ranks)
+    shared, own = _overlaps([needed[index] for index in order])
+    for first, end in pairwise(_cuts(shared, own, budget) if budget else range(len(order) + 1)):
+        row = Row()
+        for place, index in enumerate(order[first:end], first):
+            row.add(index, needed[index], int(shared[place]) if row.branches else 0, queries[index].places)
         yield row
 
 
@@ -80,10 +79,32 @@ def tree(sequences: Sequence[Sequence[int]]) -> Row:
 
 def _share(order: list[int], sequences: list[list[int]], rank: int, ranks: int) -> list[int]:
     """A run of neighbours, so that they still share their prefixes, with about as many tokens as the other ranks'."""
-    ordered = [sequences[index] for index in order]
-    costs = np.array([len(each) - _common_length(before, each) for before, each in pairwise([[], *ordered])])
+    _, costs = _overlaps([sequences[index] for index in order])
     owners = (np.cumsum(costs) - costs / 2) * ranks // (costs.sum() + 1)
     return [index for index, owner in zip(order, owners, strict=True) if owner == rank]
+
+
+def _overlaps(sequences: list[list[int]]) -> tuple[np.ndarray, np.ndarray]:
+    """How many tokens each shares with the one before it, and how many are its own."""
+    shared = np.array([_common_length(*pair) for pair in pairwise([[], *sequences])], dtype=np.int64)
+    return shared, np.array([len(each) for each in sequences], dtype=np.int64) - shared
+
+
+def _cuts(shared: np.ndarray, own: np.ndarray, budget: int) -> list[int]:
+    """Where each row starts, and the last one ends. What is shared across a cut is read twice, so they avoid that.
+
+    Of cuts that cost the same, the latest wins: the first row has no gradient beside it in memory.
+    """
+    count, before = len(own), np.concatenate([[0], own.cumsum()])
+    furthest = before.searchsorted(before[:-1] + np.maximum(budget - shared, own), "right") - 1
+    costs, ends = np.zeros(count + 1), [0] * count  # of the best rows from each sequence on
+    for first in reversed(range(count)):
+        ends[first] = int(furthest[first] - costs[furthest[first] : first : -1].argmin())
+        costs[first] = budget * _ROW_COST + shared[first] + costs[ends[first]]
+    cuts = [0]
+    while cuts[-1] < count:
+        cuts.append(ends[cuts[-1]])
+    return cuts
 
 
 def _common_length(first: list[int], second: list[int]) -> int:
