@@ -54,6 +54,9 @@ def compare(asked: argparse.Namespace, workload: str, dtype: str) -> None:
     for phase, floor in [*least.items(), ("all", sum(least.values()))]:
         took = ours["phases"].get(phase, ours["seconds"])
         print(f"    {phase:<10}{took:7.1f} s, floor {floor:6.1f} s: {took / floor:.2f} times", flush=True)
+    steps = zip(ours["steps"], ours["episodes"], strict=True)
+    ratios = ", ".join(f"{took / sum(floors(MODEL, [episodes], machine).values()):.2f}" for took, episodes in steps)
+    print(f"    step by step: {ratios} times, after a start-up of {ours['start_up']:.1f} s", flush=True)
     tried = []
     sizes = TRL_MICRO_BATCHES[workload] if asked.trl_micro_batch is None else asked.trl_micro_batch
     for size in sizes:

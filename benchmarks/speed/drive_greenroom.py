@@ -33,8 +33,10 @@ def config_for(workload: str, steps: int, dtype: str, model: str = MODEL, device
 
 
 def measure(config: Config, prompts: list[str], untimed: int = 0) -> dict[str, Any]:
+    began = time.perf_counter()
     plan = make_plan(config, free_reward, prompts)
     loop = build(plan)
+    start_up = time.perf_counter() - began
     for step in range(1, untimed + 1):
         loop.step(step)
     computes = [role.network.compute for role in (loop.actor, loop.critic, loop.reference) if role]
@@ -42,6 +44,8 @@ def measure(config: Config, prompts: list[str], untimed: int = 0) -> dict[str, A
     reports = [loop.step(step) for step in range(untimed + 1, config.steps + 1)]
     return {
         "seconds": time.perf_counter() - started,
+        "start_up": start_up,
+        "steps": [report.metrics["time/step"] for report in reports],
         "tokens": sum(report.metrics["tokens/sampled"] for report in reports),
         "peak_gib": max(report.metrics["memory/peak_gib"] for report in reports),
         "paths": [path for path in CUDA_PATHS if all(getattr(each, path) for each in computes)],
