@@ -1,6 +1,8 @@
 """Packed rows and cached decoding, against transformers' eager forward on one sequence at a time."""
 
+import math
 import random
+from itertools import combinations, pairwise
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ from greenroom.models.probe import choose_path
 TUNED = [family for family in FAMILIES if family != "lfm2"]
 KERNELS = ["torch", *["onednn"] * kernels.has_onednn(), *["compiled"] * has_compiler()]
 PLAIN_AND_BEST = sorted({"torch", KERNELS[-1]})
+NEAR = {"atol": 1e-4, "rtol": 1e-4}
 
 
 def network(family, row_tokens=512, dtype=torch.float32, kernel="torch", **changes):
@@ -151,6 +154,31 @@ def test_a_row_holds_each_distinct_prefix_once_and_keeps_its_budget(seed):
         assert [[row.tokens[place] for place in branch.path] for branch in row.branches] == held
         assert len(row) == len({tuple(each[:end]) for each in held for end in range(1, len(each) + 1)})
         assert len(row) <= max(budget, *map(len, held))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_no_other_cuts_between_rows_cost_less(seed):
+    sequences, budget = sorted(forest(seed, 15)), random.Random(seed).choice([8, 16, 24, 32])
+
+    def cost(rows):
+        sizes = [len({tuple(each[:end]) for each in row for end in range(1, len(each) + 1)}) for row in rows]
+        fit = all(size <= max(budget, len(row[0])) for size, row in zip(sizes, rows, strict=True))
+        return sum(sizes) + len(rows) * budget / 8 if fit else math.inf
+
+    inner = range(1, len(sequences))
+    ways = ([0, *cuts, None] for count in range(len(sequences)) for cuts in combinations(inner, count))
+    rows = pack([Query(each, [len(each) - 1]) for each in sequences], budget)
+    found = cost([[sequences[branch.index] for branch in row.branches] for row in rows])
+    assert found == min(cost([sequences[first:end] for first, end in pairwise(way)]) for way in ways) < math.inf
+
+
+@pytest.mark.parametrize("pad", [None, 0, 7])
+@pytest.mark.parametrize("tied", [False, True])
+def test_embeddings_learn_as_the_stock_ones_do_whichever_token_is_for_padding(pad, tied):
+    changes = {"pad_token_id": pad, "tie_word_embeddings": tied}
+    policy, model = network("llama", 8, **changes), stock("llama", **changes)
+    assert_same_logprobs_and_gradients(policy, model, [[7, 0, 7, 3, 7, 0, 5], [0, 7, 3, 3, 9, 9]])
+    torch.testing.assert_close(*(each.get_input_embeddings().weight.grad for each in (policy.module, model)), **NEAR)
 
 
 UNTUNED = {

@@ -71,10 +71,11 @@ class Llama:
         attended = greenroom_layout.attend(attention_of(layer), *by_head).transpose(1, 2).reshape(len(whole), -1)
 
         hidden, attended = (whole, attended) if wanted is None else (whole[wanted], attended[wanted])
-        hidden = self._project(attended, None, output)[0] + hidden
+        hidden = _Added.apply(self.rowwise, *self._project(attended, None, output), hidden)
         opened = self._project(hidden, layer.post_attention_layernorm, gate, up)
         kept = torch.bfloat16 if self.products.rounds and torch.is_grad_enabled() else attended.dtype
-        hidden = _Gated.apply(self, down, kept, *opened, *down.parameters())[None] + hidden  # FSDP warns of a view
+        closed = _Gated.apply(self, down, kept, *opened, *down.parameters())
+        hidden = _Added.apply(self.rowwise, closed[None], hidden[None])  # not a view of the sum, which FSDP warns of
         return hidden if wanted is None else hidden_states.index_copy(1, wanted, hidden)
 
     def through(self, layer: nn.Module, inputs: Tensor) -> Tensor:
@@ -148,17 +149,49 @@ class _Projected(torch.autograd.Function):
 class _Gated(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, llama: Llama, layer: Any, kept: torch.dtype, gates: Tensor, ups: Tensor, *_: Tensor) -> Any:
-        ctx.save_for_backward(gates.to(kept), ups.to(kept))
+        ctx.save_for_backward(llama.rowwise.cast(gates, kept), llama.rowwise.cast(ups, kept))
         ctx.fixed = llama, layer
         return llama.through(layer, llama.rowwise.gate(gates, ups))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (llama, layer), opened = ctx.fixed, [each.to(gradient.dtype) for each in ctx.saved_tensors]
+        llama, layer = ctx.fixed
+        opened = [llama.rowwise.cast(each, gradient.dtype) for each in ctx.saved_tensors]
         for_gated = _back_to_inputs(llama.products, [layer], [gradient])
         for_gates, for_ups, gated = llama.rowwise.gate_back(for_gated, *opened)
         _back_to_weights(llama.products, layer, gated, gradient)
         return None, None, None, for_gates, for_ups, *(None for _ in ctx.needs_input_grad[5:])
+
+
+def embedded(layer: Any, tokens: Tensor) -> Tensor:
+    """For a CPU, on which adding rows by index repeats exactly."""
+    return _Embedded.apply(layer, tokens, layer.weight)
+
+
+class _Embedded(torch.autograd.Function):
+    """torch would make a whole new table for each row's gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, layer: Any, tokens: Tensor, weight: Tensor) -> Tensor:
+        ctx.fixed = layer, tokens.flatten()
+        return weight[tokens]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
+        layer, tokens = ctx.fixed
+        learns = tokens != (-1 if layer.padding_idx is None else layer.padding_idx)
+        gradient_of(layer.weight).index_add_(0, tokens[learns], gradient.flatten(0, 1)[learns])
+        return None, None, None
+
+
+class _Added(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rowwise: Rowwise, update: Tensor, hidden: Tensor) -> Tensor:
+        return rowwise.add(update, hidden)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return None, gradient, gradient
 
 
 class _Normed(torch.autograd.Function):

@@ -19,7 +19,7 @@ from greenroom.models import attention, kernels
 from greenroom.models.compiled.attention import CompiledLayout
 from greenroom.models.compiled.library import library
 from greenroom.models.critic import ValueModel
-from greenroom.models.llama import Llama, is_llama
+from greenroom.models.llama import Llama, embedded, is_llama
 from greenroom.models.loading import quiet_transformers, rope_switch
 from greenroom.models.logprobs import Projection, from_features, from_logits
 from greenroom.models.lora import Adapter, merged_state
@@ -141,7 +141,7 @@ class Network:
     def _features(self, row: Row, layout: attention.Layout | None) -> Tensor:
         ids, forwards = self.compute.ids, self._llama_forwards(row)
         if torch.is_grad_enabled() and len(row) > self.compute.row_tokens:
-            forwards = {
+            forwards |= {
                 layer: partial(checkpoint, forwards.get(layer, layer.forward), use_reentrant=False)
                 for layer in self._layers
             }
@@ -163,6 +163,8 @@ class Network:
         llama, (*earlier, last) = Llama(self.compute.rowwise(), self.compute.products), self._layers
         recalling = replace(llama, recall=self._recall(row))
         forwards = {layer: partial(recalling.forward, layer, None) for layer in earlier}
+        if self._is_cpu_fp32 and type(table := self.backbone.embed_tokens) is nn.Embedding:
+            forwards[table] = partial(embedded, table)
         return {**forwards, last: partial(llama.forward, last, self.compute.ids(np.unique(row.wanted)))}
 
     @contextmanager

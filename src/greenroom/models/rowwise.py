@@ -15,6 +15,12 @@ _RUNS = 32  # of tokens, that the compiled kernel sums apart
 
 
 class Rowwise:
+    def add(self, update: Tensor, hidden: Tensor) -> Tensor:
+        return update + hidden
+
+    def cast(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        return tensor.to(dtype)
+
     def normalize(self, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         return (inputs * _inverse_rms(inputs, epsilon)).mul_(weight)
 
@@ -65,6 +71,12 @@ class CompiledRowwise(Rowwise):
 
     def __init__(self, built: ctypes.CDLL) -> None:
         self._built = built
+
+    def add(self, update: Tensor, hidden: Tensor) -> Tensor:
+        return torch.add(update, hidden, out=block(*update.shape))
+
+    def cast(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        return tensor if tensor.dtype == dtype else block(*tensor.shape, dtype=dtype).copy_(tensor)
 
     def normalize(self, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         self._built.normalize(normed := block(*inputs.shape), inputs, weight, epsilon)

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_LINE = 16  # floats
+_LINE = 64  # bytes, in a cache line
 
 
-def block(*shape: int) -> Tensor:
-    """Like `torch.empty`, in fp32."""
-    count = math.prod(shape)
-    numbers = np.empty(count + _LINE, np.float32)
-    first = -numbers.ctypes.data // numbers.itemsize % _LINE
-    return torch.from_numpy(numbers[first : first + count].reshape(shape))
+def block(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Like `torch.empty`."""
+    room = np.empty(math.prod(shape) * dtype.itemsize + _LINE, np.uint8)
+    first = -room.ctypes.data % _LINE
+    aligned = torch.from_numpy(room[first : first - _LINE]).untyped_storage()
+    return torch.empty(0, dtype=dtype).set_(aligned).resize_(shape)  # not a view, which autograd would restrict

@@ -22,7 +22,7 @@ def packed(built: ctypes.CDLL, weight: Tensor, bias: Tensor | None, rounds: bool
     """With its own copy of the weight, in the layout of `multiply_few`."""
     (outputs, depth), panel = weight.shape, ctypes.c_int.in_dll(built, "panel_width").value
     cells = -(-depth // 2) if rounds else depth
-    panels = Matrix.of(weight.new_empty(-(-outputs // panel), cells * panel))
+    panels = Matrix.of(block(-(-outputs // panel), cells * panel))
     built.pack_whole(panels, Matrix.operand(weight.T), rounds)
     return Linear(panels, Matrix.of(None if bias is None else bias.contiguous()))
 

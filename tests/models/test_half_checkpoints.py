@@ -1,0 +1,58 @@
+"""A checkpoint in half precision, against the same numbers saved in fp32."""
+
+import pytest
+import torch
+from loops import COMPILED, WIDE, loop_for, plan_for, run, same, weights
+from tiny import FAMILIES, tiny_model, tiny_tokenizer
+
+SETTINGS = {"actor.kl_coef": 0.1, "critic.warmup_steps": 0, "steps": 2}
+LLAMAS = ("llama", "mistral", "qwen2", "qwen3")
+
+
+def saved_both_ways(folder, family, half, **changes):
+    model = tiny_model(family, **changes)
+    for name, dtype in [("half", half), ("wide", torch.float32)]:
+        model.to(dtype).save_pretrained(folder / name)
+        tiny_tokenizer().save_pretrained(folder / name)
+    return str(folder / "half"), str(folder / "wide")
+
+
+def assert_same_run(found, expected):
+    for one, other in zip(run(found), run(expected), strict=True):
+        assert [each.penalties for each in one.ended] == [each.penalties for each in other.ended]
+        assert one.metrics["actor/kl_ref"] == other.metrics["actor/kl_ref"]
+    assert same(weights(found.actor), weights(expected.actor))
+    assert same(weights(found.critic), weights(expected.critic))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_run_is_the_same_bit_for_bit_and_a_llamas_reference_stays_narrow(tmp_path, family):
+    half, wide = (loop_for(each, SETTINGS) for each in saved_both_ways(tmp_path, family, torch.bfloat16))
+    assert_same_run(half, wide)
+    kept = {each.dtype for each in half.reference.network.module.parameters() if each.ndim > 1}
+    assert kept == {torch.bfloat16 if family in LLAMAS else torch.float32}
+
+
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        COMPILED,
+        COMPILED | {"dtype": "bf16"},
+        {"dtype": "bf16"},
+        {"compute.forward": "stock"},
+        {"offload": True, "compute.micro_batch_tokens": 16},
+        {"rollout.lag": 1},
+        {"actor.lora": {"rank": 2}, "critic.lora": {"rank": 2}},
+    ],
+    ids=str,
+)
+def test_that_holds_on_every_path(tmp_path, stored, settings):
+    folders = saved_both_ways(tmp_path, "qwen2", stored, **WIDE)
+    assert_same_run(*(loop_for(each, SETTINGS | settings) for each in folders))
+
+
+def test_the_plan_counts_the_reference_as_it_is_kept(tmp_path):
+    half, wide = (plan_for(each, SETTINGS) for each in saved_both_ways(tmp_path, "llama", torch.bfloat16))
+    saved = 2 * tiny_model().num_parameters()
+    assert wide.certain_bytes - half.certain_bytes == (wide.memory_gib - half.memory_gib) * 2**30 == saved
