@@ -3,6 +3,8 @@
  * Heads that share keys go in as a run of queries, so that those keys are read once for all of them. Scores have a row
  * for each key and a column for each query, so that keys need no laying out and a softmax never crosses lanes. */
 
+#include <sched.h>
+
 #include "kernels.h"
 #include "tile.h"
 
@@ -151,8 +153,11 @@ void attend_back(
     Matrix for_query, Matrix for_key, Matrix for_value, Matrix gradient, Matrix query, Matrix key, Matrix value,
     const Tile *tiles, size count, const int64_t *paths, Settings layer, Matrix rooms
 ) {
-#pragma omp parallel for schedule(dynamic) ordered num_threads(rooms.rows)
-    FOR (index, count * key.columns / layer.width) {
+    const size heads = key.columns / layer.width;
+    _Atomic size tiles_added[heads];
+    FOR (head, heads) tiles_added[head] = 0;
+#pragma omp parallel for schedule(monotonic : dynamic) num_threads(rooms.rows)
+    FOR (index, count * heads) {
         Task task = nth_task(index, tiles, paths, query, key, layer, rooms);
         const Matrix queries = gather_queries(&task, query), keys = gather_keys(&task, key);
         const Matrix weights = weigh(&task, queries, keys), pulls = gather_queries(&task, gradient);
@@ -165,7 +170,10 @@ void attend_back(
         }
         scatter_queries(&task, for_query, product(&task, transposed(for_scores), keys));
         const Matrix for_keys = product(&task, for_scores, queries), for_values = product(&task, weights, pulls);
-#pragma omp ordered /* tiles share keys, and the order of a sum must not depend on timing */
+        /* A head's tiles share keys, and the order of a sum must not depend on timing. OpenMP's `ordered` would also
+         * wait for the other heads, and on a busy machine would spin on the core that they need. */
+        while (tiles_added[task.head] < index / heads) sched_yield();
         add_to_keys(&task, for_key, for_keys), add_to_keys(&task, for_value, for_values);
+        tiles_added[task.head]++;
     }
 }
