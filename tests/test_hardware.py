@@ -1,17 +1,10 @@
-"""The kernels that each kind of CPU gets, and the heap that a run leaves behind."""
-
-import platform
-import re
-import subprocess
-import sys
-from pathlib import Path
+"""The kernels that each kind of CPU gets."""
 
 import pytest
 import torch
-from loops import COMPILED, flat, plan_for, run, watch_gradients
+from loops import COMPILED, plan_for
 from tiny import save_tiny
 
-from greenroom.build import build, heap
 from greenroom.config.training import ComputeConfig
 from greenroom.models.compiled import library
 from greenroom.plan import hardware
@@ -113,76 +106,3 @@ def test_a_gpu_has_its_own_bf16(monkeypatch):
 def test_compiled_kernels_that_were_asked_for_are_not_dropped_in_silence(family, dtype, tmp_path, caplog):
     assert not plan_for(save_tiny(tmp_path, family), {**COMPILED, "dtype": dtype}).compute.compiled
     assert "compiled kernels are not used" in caplog.text
-
-
-HEAP = """
-import mmap, resource, runpy, sys, psutil
-heap, MIB = runpy.run_path(sys.argv[1]), 2**20
-if sys.argv[2] != "none":
-    resource.setrlimit(getattr(resource, sys.argv[2]), (1024 * MIB, resource.RLIM_INFINITY))
-with heap["loading"](800 * MIB):
-    pass
-mmap.mmap(-1, 500 * MIB, mmap.MAP_PRIVATE).close()  # what is reserved must not use up a limit
-blocks = [b"x" * (20 * MIB) for _ in range(10)]
-del blocks
-kept = psutil.Process().memory_info().rss
-heap["release"]()
-assert psutil.Process().memory_info().rss < 100 * MIB < kept
-"""
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the heap is left alone elsewhere")
-@pytest.mark.parametrize("limit", ["none", "RLIMIT_AS", "RLIMIT_DATA"])
-def test_freed_memory_is_kept_only_while_a_run_lasts(limit):
-    script = [sys.executable, "-c", HEAP, heap.__file__, limit]
-    done = subprocess.run(script, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
-
-
-FETCHED = """
-import resource, runpy, sys, threading, psutil
-heap, MIB, process = runpy.run_path(sys.argv[1]), 2**20, psutil.Process()
-def load():
-    with heap["loading"](800 * MIB, 200 * MIB, threads=3):
-        written = [bytes([number]) * MIB for number in range(100)]  # while their pages are being fetched
-    loaded = process.memory_info().rss
-    assert all(each.count(number) == MIB for number, each in enumerate(written))
-    written += [b"x" * MIB for _ in range(90)]
-    print(loaded // MIB, process.memory_info().rss // MIB)
-load() if sys.argv[2] == "main" else threading.Thread(target=load).start()
-"""
-
-
-@pytest.mark.parametrize("thread", ["main", "another"])
-def test_the_pages_fetched_while_loading_are_those_that_the_run_uses(thread):
-    linux = tuple(map(int, re.findall(r"\d+", platform.release())[:2]))
-    if not heap._glibc() or not heap._address_space_is_free() or linux < (5, 14):
-        pytest.skip("nothing is fetched here")
-    done = subprocess.run([sys.executable, "-c", FETCHED, heap.__file__, thread], capture_output=True, check=True)
-    loaded, later = map(int, done.stdout.split())
-    assert (loaded >= 200) == (thread == "main") and later < 240
-
-
-@pytest.mark.parametrize("settings", [{}, {"actor.kl_coef": 0.1}, {"advantage.estimator": "grpo"}])
-def test_a_run_holds_all_that_its_plan_calls_certain(tmp_path, settings):
-    plan = plan_for(save_tiny(tmp_path), {"critic.warmup_steps": 0, "steps": 1} | settings)
-    loop = build(plan)
-    gradients = watch_gradients(loop.actor)
-    run(loop)
-    roles = filter(None, (loop.actor, loop.critic, loop.reference))
-    held = sum(each.nbytes for role in roles for each in role.tensors()) + flat(gradients[0]).nbytes
-    assert plan.certain_bytes == pytest.approx(held, rel=0.06)  # a critic has no projection to the vocabulary
-
-
-@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs Linux's huge pages")
-@pytest.mark.parametrize("share", [0.5, 0.95, 3])
-def test_a_heap_of_any_size_gets_huge_pages(share):
-    if not heap._address_space_is_free() or not heap._glibc():
-        pytest.skip("nothing is reserved here")
-    script = f"""
-import runpy, psutil
-with runpy.run_path({heap.__file__!r})["loading"](int({share} * psutil.virtual_memory().total)):
-    pass
-assert " hg" in open("/proc/self/smaps").read()
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)

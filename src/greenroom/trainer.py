@@ -248,6 +248,7 @@ class Trainer:
 
     def _release(self) -> None:
         self._open = False
+        vars(self).pop("_loop", None)  # first, so that the models' memory is among what goes back to the system
         self._resources.close()
 
     @contextmanager

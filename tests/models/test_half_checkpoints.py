@@ -1,9 +1,12 @@
 """A checkpoint in half precision, against the same numbers saved in fp32."""
 
+import json
+from pathlib import Path
+
 import pytest
 import torch
-from loops import COMPILED, WIDE, loop_for, plan_for, run, same, weights
-from tiny import FAMILIES, tiny_model, tiny_tokenizer
+from loops import COMPILED, WIDE, loop_for, run, same, weights
+from tiny import FAMILIES, save_tiny, tiny_model, tiny_tokenizer
 
 SETTINGS = {"actor.kl_coef": 0.1, "critic.warmup_steps": 0, "steps": 2}
 LLAMAS = ("llama", "mistral", "qwen2", "qwen3")
@@ -52,7 +55,13 @@ def test_that_holds_on_every_path(tmp_path, stored, settings):
     assert_same_run(*(loop_for(each, SETTINGS | settings) for each in folders))
 
 
-def test_the_plan_counts_the_reference_as_it_is_kept(tmp_path):
-    half, wide = (plan_for(each, SETTINGS) for each in saved_both_ways(tmp_path, "llama", torch.bfloat16))
-    saved = 2 * tiny_model().num_parameters()
-    assert wide.certain_bytes - half.certain_bytes == (wide.memory_gib - half.memory_gib) * 2**30 == saved
+@pytest.mark.parametrize("decoy", [False, True])
+def test_weights_that_the_config_names_are_not_rounded_to_another_files_type(tmp_path, decoy):
+    half, _ = saved_both_ways(tmp_path, "llama", torch.bfloat16)
+    folder, expected = Path(save_tiny(tmp_path / "named")), tiny_model().state_dict()
+    (folder / "model.safetensors").rename(folder / "named.safetensors")
+    if decoy:
+        Path(half, "model.safetensors").rename(folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"transformers_weights": "named.safetensors"}))
+    assert same(weights(loop_for(str(folder), {"advantage.estimator": "grpo"}).actor), expected)

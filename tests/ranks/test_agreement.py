@@ -66,9 +66,12 @@ def run_out_of_memory(role, layer, backward, trainer):
 def row_tokens_after(model, folder, meddle):
     seen = []
     train(
-        model, folder, "compute.micro_batch_tokens=64", meddle=lambda trainer: (seen.append(trainer), meddle(trainer))
+        model,
+        folder,
+        "compute.micro_batch_tokens=64",
+        meddle=lambda trainer: (seen.append(trainer._loop), meddle(trainer)),
     )
-    return {name: role.network.compute.row_tokens for name, role in seen[0]._loop.roles.items()}
+    return {name: role.network.compute.row_tokens for name, role in seen[0].roles.items()}
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """glibc's heap, set up so that a step doesn't spend its time on page faults."""
 
 import ctypes
+import gc
 import mmap
 import platform
 import threading
@@ -17,7 +18,14 @@ _SMALL, _LARGE = 2**17, 2**25  # glibc's own threshold moves between these
 _MARGIN = 1.25  # a peak is an estimate
 _OVERCOMMIT = Path("/proc/sys/vm/overcommit_memory")
 _MADV_POPULATE_WRITE = 23  # changes no byte. Linux before 5.14 refuses it, and then pages come as they are used
-_PIECE = 2**22  # whoever maps a file meanwhile has to wait for one
+_PIECE = 2**22  # bytes that are fetched at a time, during which no file can be mapped
+_WORTH_COLLECTING = 2**28  # bytes in use
+
+
+class _Usage(ctypes.Structure):
+    """glibc's `mallinfo2`."""
+
+    _fields_ = [("_", ctypes.c_size_t * 7), *((name, ctypes.c_size_t) for name in ("used", "free", "free_at_top"))]
 
 
 @contextmanager
@@ -27,13 +35,11 @@ def loading(peak_bytes: int, certain_bytes: int = 0, threads: int = 1) -> Iterat
     Loading leaves cores idle, so they fetch the pages that the run is certain to use. In a virtual machine that can
     take 4 seconds a GiB, and in a step all threads would wait for the one that has met a new page.
     """
-    _set(kept_below=_SMALL, spare=2 * _LARGE)  # kept, a loader's large blocks would only leave holes
     _trim()
-    room = _reserve(peak_bytes)
-    ours = threading.current_thread() is threading.main_thread()  # any other thread has a heap of its own
-    pool = ThreadPoolExecutor(threads)
+    _set(kept_below=_SMALL, spare=_NEVER)  # a large block that finds no room is mapped, and goes back when it is freed
+    room, pool = _reserve(peak_bytes), ThreadPoolExecutor(threads)
     try:
-        for start in room[: certain_bytes if ours else 0 : _PIECE]:
+        for start in room[: _share_of_top(certain_bytes) : _PIECE]:
             pool.submit(_advise, start, _PIECE, _MADV_POPULATE_WRITE)
         yield
         pool.shutdown()
@@ -46,6 +52,8 @@ def loading(peak_bytes: int, certain_bytes: int = 0, threads: int = 1) -> Iterat
 
 def release() -> None:
     """For a notebook, which lives on after its run."""
+    if (usage := _usage()) and usage.used > _WORTH_COLLECTING:
+        gc.collect()  # a model and its stand-in layers refer to each other
     _set(kept_below=_LARGE, spare=2 * _LARGE)
     _trim()
 
@@ -56,7 +64,6 @@ def _reserve(peak_bytes: int) -> range:
     size = reach - psutil.Process().memory_info().rss
     if size <= 0 or not (libc := _glibc()) or not hasattr(mmap, "MADV_HUGEPAGE") or not _address_space_is_free():
         return range(0)
-    _set(kept_below=_SMALL, spare=_NEVER)
     libc.mallopt(_M_MMAP_MAX, 0)  # so that this block is the heap's, and stays so when it is freed
     libc.malloc.restype = ctypes.c_void_p
     block = libc.malloc(ctypes.c_size_t(size))
@@ -67,6 +74,20 @@ def _reserve(peak_bytes: int) -> range:
     start = block - block % mmap.PAGESIZE
     _advise(start, size, mmap.MADV_HUGEPAGE)
     return range(start, start + size)
+
+
+def _share_of_top(needed: int) -> int:
+    """An earlier run's holes are filled first, and any thread but the main one has a heap of its own."""
+    if not (usage := _usage()) or threading.current_thread() is not threading.main_thread():
+        return 0
+    return max(needed - (usage.free - usage.free_at_top), 0)
+
+
+def _usage() -> _Usage | None:
+    if not (report := getattr(_glibc(), "mallinfo2", None)):
+        return None
+    report.restype = _Usage
+    return report()
 
 
 def _advise(start: int, size: int, advice: int) -> None:

@@ -164,7 +164,7 @@ class _Gated(torch.autograd.Function):
 
 
 def embedded(layer: Any, tokens: Tensor) -> Tensor:
-    """For a CPU, on which adding rows by index repeats exactly."""
+    """Stands in for `nn.Embedding` on a CPU. On CUDA, adding rows by index would not repeat exactly."""
     return _Embedded.apply(layer, tokens, layer.weight)
 
 
@@ -185,6 +185,8 @@ class _Embedded(torch.autograd.Function):
 
 
 class _Added(torch.autograd.Function):
+    """Autograd can't follow a sum into memory that the kernels have chosen."""
+
     @staticmethod
     def forward(ctx: Any, rowwise: Rowwise, update: Tensor, hidden: Tensor) -> Tensor:
         return rowwise.add(update, hidden)

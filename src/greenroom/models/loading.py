@@ -94,8 +94,10 @@ def load_policy(name: str, mapped: bool = False) -> PreTrainedModel:
     with _reading("weights", name):
         if adapter := open_adapter(name):
             return _load_merged(adapter).requires_grad_().eval()
-        dtype = stored_type(read_all(list_tensors(name)).values()) if mapped else torch.float32
-        model = _load_whole(name, AutoModelForCausalLM, name, dtype, config=load_config(name), trust_remote_code=False)
+        config = load_config(name)
+        plain = not any(getattr(config, key, None) for key in ("transformers_weights", "quantization_config"))
+        dtype = stored_type(read_all(list_tensors(name)).values()) if mapped and plain else torch.float32
+        model = _load_whole(name, AutoModelForCausalLM, name, dtype, config=config, trust_remote_code=False)
         if dtype != torch.float32:
             widen_all_but_weights(model)
         return model.eval()

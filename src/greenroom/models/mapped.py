@@ -40,7 +40,7 @@ def owned(model: ModuleT) -> ModuleT:
 
 
 def owned_as_stored(model: Any) -> Any:
-    """The same for a frozen Llama, whose passes widen each matrix as they come to it. No result changes."""
+    """A frozen Llama with copies of its matrices in their stored type. A pass widens each, which is exact."""
     for parameter in model.parameters():
         dtype = parameter.dtype if parameter.ndim == 2 else torch.float32
         parameter.data = parameter.data.to(dtype, memory_format=torch.contiguous_format, copy=True)

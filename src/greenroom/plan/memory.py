@@ -10,6 +10,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
+from greenroom.algo.pacing import longest_warm_up
 from greenroom.config import Config
 from greenroom.config.training import RoleConfig
 from greenroom.models.llama import is_llama
@@ -39,10 +40,9 @@ class ModelSize:
     vocabulary: int
     linear: int  # the parameters of the body's linear layers
     llama: bool
-    stored_bytes: int  # of a parameter, if the config is true of its files
 
     @classmethod
-    def of(cls, config: PreTrainedConfig) -> "ModelSize":
+    def of(cls, config: PreTrainedConfig, headless: bool = False) -> "ModelSize":
         with torch.device("meta"), quiet_transformers():
             model = AutoModelForCausalLM.from_config(copy.deepcopy(config))
         text = model.config.get_text_config()
@@ -58,12 +58,11 @@ class ModelSize:
         value_width = getattr(text, "v_head_dim", None) or key_width
         key_width = getattr(text, "qk_head_dim", None) or key_width  # latent attention's keys are wider
         cached = layers * (getattr(text, "num_key_value_heads", None) or heads) * (key_width + value_width)
-        parameters = sum(each.numel() for each in model.parameters())
+        parameters = sum(each.numel() for each in (model.base_model if headless else model).parameters())
         linear = sum(weight.numel() for weight in weights)
         llama = is_llama(model.base_model) and not unprobeable(config)
         outputs = sum(len(weight) for weight in weights)
-        stored = 2 if config.dtype in (torch.bfloat16, torch.float16) else _FP32
-        return cls(parameters, widths, outputs, layers, hidden, cached, text.vocab_size, linear, llama, stored)
+        return cls(parameters, widths, outputs, layers, hidden, cached, text.vocab_size, linear, llama)
 
     def gathered(self) -> int:
         """The parameters that FSDP has whole at once: the embeddings, the head, a layer and the next one."""
@@ -137,9 +136,12 @@ class Footprint:
         return always + self._reference() + sum(self._learners(offload)) + max(working)
 
     def certain_bytes(self) -> int:
-        """Weights, moments and the actor's gradient, however short the responses. With a lag, another thread trains."""
-        gradient = self.actor.trained(self.config.actor) * _FP32 // self.ranks
-        return 0 if self.config.rollout.lag else self._reference() + sum(self._learners(offload=False)) + gradient
+        """Weights, moments and the actor's gradient, if the main thread is sure to train it."""
+        config = self.config
+        if config.rollout.lag or longest_warm_up(config) >= config.steps:
+            return 0
+        reference = self._reference() // 2  # it may stay in its checkpoint's half type
+        return reference + sum(self._learners(offload=False)) + self.actor.trained(config.actor) * _FP32 // self.ranks
 
     def memo_bytes(self, row_tokens: int) -> int:
         """What `models/memo.py` would hold, if this run can have one."""
@@ -172,10 +174,7 @@ class Footprint:
         return held
 
     def _reference(self) -> int:
-        if not self.config.actor.kl_coef or self._shares_base:
-            return 0
-        as_stored = self.ranks == 1 and self._runs_as_llama(self.actor)
-        return self.actor.parameters * (self.actor.stored_bytes if as_stored else _FP32) // self.ranks
+        return self.actor.parameters * _FP32 // self.ranks if self.config.actor.kl_coef and not self._shares_base else 0
 
     def _held(self, size: ModelSize, role: RoleConfig) -> int:
         """Weights, and AdamW's two moments."""

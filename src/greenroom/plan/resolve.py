@@ -51,7 +51,7 @@ def make_plan(
     _check_dropping(config)
     settled = _settle_critic(config, critic, resuming=weights is not None)
     config = config.model_copy(update={"device": str(device), "dtype": dtype, "critic": settled})
-    actor_size, critic_size = ModelSize.of(policy), ModelSize.of(critic.config) if critic else None
+    actor_size, critic_size = ModelSize.of(policy), ModelSize.of(critic.config, headless=True) if critic else None
     llamas = actor_size.llama and (critic_size is None or critic_size.llama)
     rounds = dtype == "bf16" and llamas and hardware.rounds_in_products(config.compute, device, actor_size.parameters)
     footprint = Footprint(
