@@ -105,6 +105,8 @@ class Learner(Role[NetworkT]):
             self._loss_scale, self._updates_at_scale = numbers["loss_scale"], numbers["updates_at_scale"]
 
     def _update(self, lesson: Lesson, minibatch: list[Segment], lr: float) -> Metrics | None:
+        if not self._optimizer.state:
+            self._make_moments()
         try:
             figures = self._gradient(lesson, minibatch)
             # A step's data is dear, so an fp16 overflow is tried again at a lower scale instead of being dropped.
@@ -118,6 +120,12 @@ class Learner(Role[NetworkT]):
             return {**figures, "lr": lr}
         finally:
             self._optimizer.zero_grad()  # frees them, which leaves room for the next role
+
+    def _make_moments(self) -> None:
+        """AdamW would make them between the gradients, whose places are then too small for anything else."""
+        for parameter in self._trained.values():
+            moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+            self._optimizer.state[parameter] = {"step": torch.zeros((), device=parameter.device), **moments}
 
     def _gradient(self, lesson: Lesson, minibatch: list[Segment]) -> Metrics:
         def from_scratch() -> Metrics:
