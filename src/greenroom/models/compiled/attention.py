@@ -23,7 +23,7 @@ def settings(layer: Layer, width: int) -> Settings:
 
 
 def rooms(*shapes: tuple[int, int]) -> Tensor:
-    """Room for each thread to hold matrices of these shapes. The kernels allocate nothing, so running out raises."""
+    """Room for each thread to hold matrices of these shapes. It is made here, so that running out raises."""
     size = sum((rows + _TALLEST) * -(-columns // _WIDEST) * _WIDEST for rows, columns in shapes)
     return block(torch.get_num_threads(), size)
 

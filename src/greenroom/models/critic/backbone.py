@@ -1,7 +1,6 @@
 """The backbone, filled by transformers' own loader, which knows each family's old names and fused tensors."""
 
 import copy
-import itertools
 import re
 from collections import Counter, defaultdict
 from typing import Any
@@ -11,7 +10,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPIN
 
 from greenroom.errors import InputError
 from greenroom.models.formats.checkpoint import Checkpoint, Stored, listing, read_all, refusing
-from greenroom.models.mapped import stored_type, widen_all_but_weights
+from greenroom.models.mapped import owned, stored_type, widen_all_but_weights
 
 _EXPERT = re.compile(r"(.*\.experts\.)(\d+)(\..*)")
 
@@ -56,10 +55,9 @@ def load_backbone(checkpoint: Checkpoint, blank: Any, skip: set[str], mapped: bo
     del state
     if dtype != torch.float32:
         widen_all_but_weights(model)
-    # An fp32 tensor is still a view of its file, which may be overwritten, and whose alignment can change rounding.
-    for tensor in itertools.chain([] if mapped else model.parameters(), model.buffers()):
-        tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
-    return model
+    for buffer in model.buffers():  # a stored one is still a view of its file, which may be overwritten
+        buffer.data = buffer.data.clone(memory_format=torch.contiguous_format)
+    return model if mapped else owned(model)
 
 
 def _fill(
