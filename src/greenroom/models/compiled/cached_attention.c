@@ -6,20 +6,34 @@
 
 /* The keys or the values of one head, from the first that is seen. Twins read one copy, so it is in a cache. */
 typedef struct {
-    const float *twins, *own;
+    float *twins, *own;
     size shared, count, width;
 } Seen;
 
 INLINE const float *nth(Seen of, size place) { return (place < of.shared ? of.twins : of.own) + place * of.width; }
 
+/* What the next loop will read from main memory, to be fetched by `pace` floats at each turn of this one. */
+typedef struct {
+    const float *from;
+    size pace;
+} Stream;
+
+INLINE Stream stream_of(Seen next, size turns) {
+    const size first = next.twins == next.own ? 0 : most(next.shared, 0);
+    return (Stream){next.own + first * next.width, parts((next.count - first) * next.width, turns)};
+}
+
+INLINE void fetch_turn(Stream ahead, size turn) {
+    for (size line = 0; line < ahead.pace; line += LINE) __builtin_prefetch(ahead.from + turn * ahead.pace + line);
+}
+
 /* LANES keys, from `first` on, meet each of the queries that share them. Past the last key, that one stands in. */
-INLINE void score(Matrix scores, const float *queries, Seen keys, Seen values, size first) {
+INLINE void score(Matrix scores, const float *queries, Seen keys, size first, Stream ahead) {
     const size width = keys.width, whole = width / LANES;
     const float *each[LANES];
     FOR (key, LANES) each[key] = nth(keys, least(first + key, keys.count - 1));
     FOR (row, scores.rows) {
-        for (size key = row; key < LANES; key += scores.rows)
-            fetch(nth(keys, first + LANES + key), width), fetch(nth(values, first + key), width);
+        fetch_turn(ahead, first / LANES * scores.rows + row);
         const float *query = queries + row * width;
         Vector sums[LANES] = {0};
         FOR (part, whole)
@@ -41,14 +55,17 @@ INLINE void softmax(float *scores, size count, float scale) {
 }
 
 /* For `rows` queries, from `column` on, in as many runs of `vectors` as there are. Returns where those end. */
-INLINE size blend_runs(const int rows, const int vectors, size column, float *out, Matrix weights, Seen values) {
+INLINE size
+blend_runs(const int rows, const int vectors, size column, float *out, Matrix weights, Seen values, Stream *ahead) {
     for (; column + vectors * LANES <= values.width; column += vectors * LANES) {
         Vector sums[TOGETHER][4] = {0};
         FOR (place, values.count) {
+            fetch_turn(*ahead, place);
             const Vector *value = (const Vector *)(nth(values, place) + column);
             UNROLLED (part, vectors)
                 UNROLLED (row, rows) sums[row][part] += at(weights, row, 0)[place] * value[part];
         }
+        ahead->pace = 0;
         UNROLLED (row, rows)
             UNROLLED (part, vectors) ((Vector *)(out + row * values.width + column))[part] = sums[row][part];
     }
@@ -56,9 +73,9 @@ INLINE size blend_runs(const int rows, const int vectors, size column, float *ou
 }
 
 /* Weighted sums of `values`. For so few queries, a product would not repay laying them out. */
-INLINE void blend(const int rows, float *out, Matrix weights, Seen values) {
-    size column = blend_runs(rows, 4, 0, out, weights, values);
-    for (column = blend_runs(rows, 1, column, out, weights, values); column < values.width; column++)
+INLINE void blend(const int rows, float *out, Matrix weights, Seen values, Stream *ahead) {
+    size column = blend_runs(rows, 4, 0, out, weights, values, ahead);
+    for (column = blend_runs(rows, 1, column, out, weights, values, ahead); column < values.width; column++)
         FOR (row, rows) {
             float sum = 0;
             FOR (place, values.count) sum += at(weights, row, 0)[place] * nth(values, place)[column];
@@ -66,15 +83,17 @@ INLINE void blend(const int rows, float *out, Matrix weights, Seen values) {
         }
 }
 
-/* Stores one head of `newest`, and gives all that its token sees. A row of `store` is one head of one slot. */
-INLINE Seen seen_with(Matrix newest, Matrix store, size slot, size head, Sequence sequence, Settings layer) {
-    const size width = layer.width, heads = newest.columns / width,
-               unseen = most(sequence.position + 1 - layer.window, 0);
+/* A row of `store` is one head of one slot. */
+INLINE Seen seen_by(size slot, size head, size heads, Matrix store, Sequence sequence, Settings layer) {
+    const size width = layer.width, unseen = most(sequence.position + 1 - layer.window, 0);
     float *own = at(store, slot * heads + head, 0), *twins = at(store, sequence.twin * heads + head, 0);
-    memcpy(own + sequence.position * width, at(newest, slot, head * width), width * sizeof(float));
     return (Seen){
         twins + unseen * width, own + unseen * width, sequence.shared - unseen, sequence.position + 1 - unseen, width
     };
+}
+
+INLINE void store_newest(Seen seen, const float *newest) {
+    memcpy(seen.own + (seen.count - 1) * seen.width, newest, seen.width * sizeof(float));
 }
 
 void attend_cached(
@@ -82,20 +101,25 @@ void attend_cached(
     Settings layer, Matrix rooms
 ) {
     const size width = layer.width, heads = key.columns / width, group = query.columns / key.columns;
-#pragma omp parallel for schedule(dynamic) num_threads(rooms.rows)
+#pragma omp parallel for schedule(guided) num_threads(rooms.rows)
     FOR (index, query.rows * heads) {
         const size slot = index % query.rows, head = index / query.rows;
-        const Seen keys = seen_with(key, key_store, slot, head, sequences[slot], layer);
-        const Seen values = seen_with(value, value_store, slot, head, sequences[slot], layer);
+        const Seen keys = seen_by(slot, head, heads, key_store, sequences[slot], layer);
+        const Seen values = seen_by(slot, head, heads, value_store, sequences[slot], layer);
+        const size next = (index + 1) % query.rows;
+        const Seen next_keys = seen_by(next, (index + 1) / query.rows, heads, key_store, sequences[next], layer);
+        store_newest(keys, at(key, slot, head * width)), store_newest(values, at(value, slot, head * width));
         float *queries = at(query, slot, head * group * width), *results = at(out, slot, head * group * width);
         const Matrix weights = {
             at(rooms, omp_get_thread_num(), 0), group, keys.count, parts(keys.count, LANES) * LANES, 1
         };
-        for (size first = 0; first < keys.count; first += LANES) score(weights, queries, keys, values, first);
+        Stream ahead = stream_of(values, parts(keys.count, LANES) * group);
+        for (size first = 0; first < keys.count; first += LANES) score(weights, queries, keys, first, ahead);
+        ahead = stream_of(next_keys, values.count);
         FOR (row, group) softmax(at(weights, row, 0), keys.count, layer.scale);
         for (size row = 0; row < group; row += TOGETHER)
             UNROLLED (fewer, TOGETHER)
                 if (least(group - row, TOGETHER) == TOGETHER - fewer)
-                    blend(TOGETHER - fewer, results + row * width, rows_of(weights, row, TOGETHER), values);
+                    blend(TOGETHER - fewer, results + row * width, rows_of(weights, row, TOGETHER), values, &ahead);
     }
 }

@@ -6,8 +6,9 @@
 #include "tile.h"
 
 #define TALLEST (ROWS < 8 ? ROWS : 8) /* each height is compiled apart, and more would gain nothing */
-#define PART 192                      /* places of a panel, which stay in the first cache for all groups of rows */
-#define TWO_STREAMS 8                 /* up to so many rows wait for memory, which gives more from two places at once */
+#define PART (BYPASSES ? 96 : 192)    /* places of a panel, which stay in the first cache for all groups of rows */
+#define TWO_STREAMS                                                                                                    \
+    (BYPASSES ? 0 : 8) /* up to so many rows wait for memory, which gives more from two places at once */
 
 const int panel_width = PANEL;
 

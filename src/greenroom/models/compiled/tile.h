@@ -17,6 +17,18 @@ typedef struct {
     size pace, apart; /* every other place fetches so much further on */
 } Ahead;
 
+/* For what is read once. Zen 5 gets more from memory if that passes the second cache by. Intel's cores would get less.
+ */
+#if defined(__SSE4A__) && LANES == 16
+#define BYPASSES 1
+#else
+#define BYPASSES 0
+#endif
+
+INLINE void fetch_once(const float *from, size count) {
+    for (size line = 0; line < count; line += LINE) __builtin_prefetch(from + line, 0, BYPASSES ? 0 : 2);
+}
+
 INLINE void fetch_line(Walk *walk) {
     Matrix *rest = &walk->rest;
     if (rest->rows <= 0) return;
@@ -35,7 +47,7 @@ INLINE void tile(Matrix out, Matrix left, const float *panel, size step, int add
 #pragma GCC unroll 4 /* unrolled by hand, it gets worse registers, and a third less speed with AVX2 */
     for (size place = 0; place < left.columns; place++, panel += step, ahead.stream += ahead.pace) {
         const Vector *right = (const Vector *)panel;
-        if (ahead.way == STREAMS) fetch(ahead.stream + (place & 1) * ahead.apart, PANEL);
+        if (ahead.way == STREAMS) fetch_once(ahead.stream + (place & 1) * ahead.apart, PANEL);
         if (ahead.way == WALKS && place % 2 == 0) fetch_line(ahead.walk);
         UNROLLED (row, left.rows)
             UNROLLED (half, 2)
