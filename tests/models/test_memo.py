@@ -8,7 +8,8 @@ from loops import COMPILED, WIDE, flat, loop_for, plan_for, relative_error, run,
 from tiny import save_tiny
 
 from greenroom.models import kernels
-from greenroom.models.memo import Memo
+from greenroom.models.compiled import llama_layer
+from greenroom.models.memo import LEAST_SHARE, Memo, afresh
 from greenroom.models.packing import tree
 from greenroom.plan import hardware
 
@@ -23,7 +24,8 @@ def prefixes(row):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_just_the_tokens_with_the_same_past_are_recalled(seed):
+def test_just_the_tokens_with_the_same_past_are_recalled(seed, monkeypatch):
+    monkeypatch.setattr("greenroom.models.memo.LEAST_SHARE", 0)
     draw, memo, layer = random.Random(seed), Memo(), torch.nn.Identity()
     first, other, second = (
         tree([[draw.randrange(3) for _ in range(draw.randint(1, 6))] for _ in range(draw.randint(1, 8))])
@@ -35,6 +37,13 @@ def test_just_the_tokens_with_the_same_past_are_recalled(seed):
     expected = [100 + known.index(each) if each in known else -place for place, each in enumerate(prefixes(second))]
     assert recall(layer, places, torch.neg).flatten().tolist() == expected
     assert torch.equal(recall(layer, places, torch.neg), -places)  # it is used up
+
+
+@pytest.mark.parametrize("known", [0, 10, 24, 25, 60, 100])
+def test_a_row_that_it_knows_little_of_is_computed_whole(known):
+    memo = Memo()
+    memo.writing(tree([[1] * known + [2]]))
+    assert (memo.reading(tree([[1] * 100])) is afresh) == (known < 100 * LEAST_SHARE)
 
 
 @pytest.mark.parametrize(
@@ -53,6 +62,7 @@ def test_a_run_learns_the_same_from_fewer_products(family, settings, tmp_path, m
     model = save_tiny(tmp_path, family, **WIDE)
     linear, rows = kernels.Products.linear, []
     monkeypatch.setattr(kernels.Products, "linear", lambda *each: rows.append(len(each[1])) or linear(*each))
+    monkeypatch.setattr(llama_layer, "has_adapter", lambda _: True)  # or products in C would go uncounted
 
     def learnt(memo):
         loop = loop_for(model, {"critic.warmup_steps": 0, "compute.memo": memo} | settings)

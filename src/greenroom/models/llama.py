@@ -31,10 +31,15 @@ def is_llama(backbone: Any) -> bool:
     )
 
 
-def projections(layer: Any) -> list[nn.Module]:
+def projections(layer: Any) -> list[Any]:
     attention, mlp = layer.self_attn, layer.mlp
     of_attention = [attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj]
     return [*of_attention, mlp.gate_proj, mlp.up_proj, mlp.down_proj]
+
+
+def norms(layer: Any) -> list[nn.Module | None]:
+    of_heads = (getattr(layer.self_attn, name, None) for name in ("q_norm", "k_norm"))
+    return [layer.input_layernorm, *of_heads, layer.post_attention_layernorm]
 
 
 def attention_of(layer: Any) -> Layer:
@@ -117,10 +122,11 @@ def _back_to_weights(products: Products, layer: Any, inputs: Tensor, gradient: T
         narrowing, widening, scale = factors(layer)
         gradient_of(narrowing).add_((gradient @ widening.to(inputs.dtype)).T @ inputs, alpha=scale)
         gradient_of(widening).add_(gradient.T @ (inputs @ narrowing.T.to(inputs.dtype)), alpha=scale)
-    elif layer.weight.requires_grad:
+        return
+    if layer.weight.requires_grad:
         layer.weight.grad = products.summed(layer.weight.grad, gradient.T, inputs)
-        if layer.bias is not None:
-            gradient_of(layer.bias).add_(gradient.sum(0, dtype=torch.float32))
+    if layer.bias is not None and layer.bias.requires_grad:
+        gradient_of(layer.bias).add_(gradient.sum(0, dtype=torch.float32))
 
 
 # These two are given their layers' parameters only so that autograd knows to call `backward`.

@@ -17,6 +17,7 @@ from greenroom.models.packing import Row
 # Gives a layer's outputs for a row's inputs, given how to compute them.
 Recall = Callable[[nn.Module, Tensor, Linear], Tensor]
 
+LEAST_SHARE = 0.25  # of a row. Picking fewer tokens out of it would take longer than computing them
 _NOWHERE = -1
 
 
@@ -41,6 +42,8 @@ class Memo:
             there = _NOWHERE if before == _NOWHERE else sources[before]
             sources.append(None if there is None else self._places.get((there, token)))
         unknown = [place for place, source in enumerate(sources) if source is None]
+        if len(unknown) > (1 - LEAST_SHARE) * len(row):
+            return afresh
         # Any place stands in for an unknown one, until that is computed.
         return partial(
             self._read, torch.tensor([each or 0 for each in sources]), torch.tensor(unknown, dtype=torch.long)

@@ -16,6 +16,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from greenroom.models import attention, kernels
+from greenroom.models.compiled import llama_layer
 from greenroom.models.compiled.attention import CompiledLayout
 from greenroom.models.compiled.library import library
 from greenroom.models.critic import ValueModel
@@ -139,7 +140,7 @@ class Network:
         return self.shards.forward(partial(self._features, row, layout))
 
     def _features(self, row: Row, layout: attention.Layout | None) -> Tensor:
-        ids, forwards = self.compute.ids, self._llama_forwards(row)
+        ids, forwards = self.compute.ids, self._llama_forwards(row, packed=layout is None)
         if torch.is_grad_enabled() and len(row) > self.compute.row_tokens:
             forwards |= {
                 layer: partial(checkpoint, forwards.get(layer, layer.forward), use_reentrant=False)
@@ -157,12 +158,18 @@ class Network:
     def runs_as_llama(self) -> bool:
         return self.tuned and self._is_llama and (self._is_cpu_fp32 or self.compute.triton)
 
-    def _llama_forwards(self, row: Row) -> dict[nn.Module, Callable[..., Tensor]]:
+    def _llama_forwards(self, row: Row, packed: bool) -> dict[nn.Module, Callable[..., Tensor]]:
         if not self.runs_as_llama:
             return {}
         llama, (*earlier, last) = Llama(self.compute.rowwise(), self.compute.products), self._layers
-        recalling = replace(llama, recall=self._recall(row))
-        forwards = {layer: partial(recalling.forward, layer, None) for layer in earlier}
+        recall, products = self._recall(row), self.compute.products
+        in_c = packed and recall is afresh and products.kernel == "compiled" and self.compute.built()
+        forwards: dict[nn.Module, Callable[..., Tensor]] = {
+            layer: partial(llama_layer.forward, layer, products.rounds)
+            if in_c and not llama_layer.has_adapter(layer)
+            else partial(replace(llama, recall=recall).forward, layer, None)
+            for layer in earlier
+        }
         if self._is_cpu_fp32 and type(table := self.backbone.embed_tokens) is nn.Embedding:
             forwards[table] = partial(embedded, table)
         return {**forwards, last: partial(llama.forward, last, self.compute.ids(np.unique(row.wanted)))}

@@ -11,7 +11,7 @@ from torch.nn.functional import silu
 
 from greenroom.models.compiled.blocks import block
 
-_RUNS = 32  # of tokens, that the compiled kernel sums apart
+RUNS = 32  # of tokens, that the compiled kernel sums apart
 
 
 class Rowwise:
@@ -83,7 +83,7 @@ class CompiledRowwise(Rowwise):
         return normed
 
     def normalize_back(self, gradient: Tensor, inputs: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-        for_inputs, for_weight = block(*inputs.shape), weight.new_zeros(_RUNS, len(weight))
+        for_inputs, for_weight = block(*inputs.shape), weight.new_zeros(RUNS, len(weight))
         self._built.normalize_back(for_inputs, for_weight, gradient, inputs, weight, epsilon)
         return for_inputs, for_weight.sum(0)
 

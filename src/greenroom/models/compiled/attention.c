@@ -10,11 +10,6 @@
 
 #define KEYS 128 /* at a time, in a product or a sum */
 
-/* Neighbouring queries of one branch. Its path, as far as the last of them, lists the rows of their keys. */
-typedef struct {
-    int64_t first, queries, path, length;
-} Tile;
-
 /* One tile and one head of keys, and the thread's room to work on them. */
 typedef struct {
     Tile tile;
@@ -24,14 +19,14 @@ typedef struct {
     float *room;
 } Task;
 
-INLINE Task
-nth_task(size index, const Tile *tiles, const int64_t *paths, Matrix query, Matrix key, Settings layer, Matrix rooms) {
+INLINE Task nth_task(size index, Matrix query, Matrix key, Attention over) {
+    const Settings layer = over.layer;
     const size heads = key.columns / layer.width;
-    const Tile tile = tiles[index / heads];
+    const Tile tile = over.tiles[index / heads];
     const size unseen = most(tile.length - tile.queries + 1 - layer.window, 0);
     const size head = index % heads, group = query.columns / key.columns;
-    float *room = at(rooms, omp_get_thread_num(), 0);
-    return (Task){tile, layer, head, group, unseen, tile.length - unseen, paths + tile.path + unseen, room};
+    float *room = at(over.rooms, omp_get_thread_num(), 0);
+    return (Task){tile, layer, head, group, unseen, tile.length - unseen, over.paths + tile.path + unseen, room};
 }
 
 /* Whole tiles of a product fit. What lands past the edges is never used. */
@@ -136,29 +131,27 @@ static Matrix weigh(Task *task, Matrix queries, Matrix keys) {
     return weights;
 }
 
-void attend(
-    Matrix out, Matrix query, Matrix key, Matrix value, const Tile *tiles, size count, const int64_t *paths,
-    Settings layer, Matrix rooms
-) {
-#pragma omp parallel for schedule(dynamic) num_threads(rooms.rows)
-    FOR (index, count * key.columns / layer.width) {
-        Task task = nth_task(index, tiles, paths, query, key, layer, rooms);
+void attend(Matrix out, Matrix query, Matrix key, Matrix value, Attention over) {
+#pragma omp parallel for schedule(dynamic) num_threads(over.rooms.rows)
+    FOR (index, over.count * key.columns / over.layer.width) {
+        Task task = nth_task(index, query, key, over);
         const Matrix weights = weigh(&task, gather_queries(&task, query), gather_keys(&task, key));
         scatter_queries(&task, out, product(&task, transposed(weights), gather_keys(&task, value)));
     }
 }
 
-/* The weights are worked out again. `for_key` and `for_value` start as zeros. */
+/* The weights are worked out again. */
 void attend_back(
     Matrix for_query, Matrix for_key, Matrix for_value, Matrix gradient, Matrix query, Matrix key, Matrix value,
-    const Tile *tiles, size count, const int64_t *paths, Settings layer, Matrix rooms
+    Attention over
 ) {
-    const size heads = key.columns / layer.width;
+    const size heads = key.columns / over.layer.width;
+    zeroed(for_key), zeroed(for_value);
     _Atomic size tiles_added[heads];
     FOR (head, heads) tiles_added[head] = 0;
-#pragma omp parallel for schedule(monotonic : dynamic) num_threads(rooms.rows)
-    FOR (index, count * heads) {
-        Task task = nth_task(index, tiles, paths, query, key, layer, rooms);
+#pragma omp parallel for schedule(monotonic : dynamic) num_threads(over.rooms.rows)
+    FOR (index, over.count * heads) {
+        Task task = nth_task(index, query, key, over);
         const Matrix queries = gather_queries(&task, query), keys = gather_keys(&task, key);
         const Matrix weights = weigh(&task, queries, keys), pulls = gather_queries(&task, gradient);
         const Matrix values = gather_keys(&task, value), for_scores = product(&task, values, turned(&task, pulls));
@@ -166,7 +159,7 @@ void attend_back(
         sum_columns(means, weights, &for_scores);
         FOR (row, weights.rows) {
             float *weight = at(weights, row, 0), *pull = at(for_scores, row, 0);
-            EACH (each, weights.row_step) pull[each] = weight[each] * (pull[each] - means[each]) * layer.scale;
+            EACH (each, weights.row_step) pull[each] = weight[each] * (pull[each] - means[each]) * over.layer.scale;
         }
         scatter_queries(&task, for_query, product(&task, transposed(for_scores), keys));
         const Matrix for_keys = product(&task, for_scores, queries), for_values = product(&task, weights, pulls);

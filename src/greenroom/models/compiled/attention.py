@@ -10,7 +10,7 @@ from torch import Tensor
 
 from greenroom.models.attention import Layer
 from greenroom.models.compiled.blocks import block
-from greenroom.models.compiled.structures import Settings
+from greenroom.models.compiled.structures import Attention, Matrix, Settings
 from greenroom.models.packing import Row
 from greenroom.models.tiles import PackedLayout
 
@@ -44,18 +44,17 @@ class CompiledLayout:
         attended = _Attention.apply(self, settings(layer, width), heads // shared, *by_token)
         return attended.view(1, -1, heads, width).transpose(1, 2)
 
-    def work(self, layer: Settings, group: int) -> tuple[Any, ...]:
-        """The last arguments of either kernel."""
+    def work(self, layer: Settings, group: int) -> Attention:
         queries = -(-_TILE_ROWS // group)
         if queries not in self._tiles:
             self._tiles[queries] = self._cut(queries)
         tiles, rows, keys = self._tiles[queries], queries * group, min(self._longest, layer.window + queries)
         # All that `attend_back` takes, which is more than `attend` does.
         shapes = [(rows, layer.width)] * 3 + [(layer.width, rows), (keys, rows)] * 2 + [(keys, layer.width)] * 4
-        return tiles.ctypes.data, len(tiles), self._paths.ctypes.data, layer, rooms(*shapes)
+        return Attention(tiles.ctypes.data, len(tiles), self._paths.ctypes.data, layer, Matrix.of(rooms(*shapes)))
 
     def _cut(self, queries: int) -> np.ndarray:
-        """Rows that are the `Tile`s of attention.c."""
+        """Rows that are the `Tile`s of kernels.h."""
         tiles, path = [], 0
         for branch in self._row.branches:
             for start in range(branch.shared, len(branch.path), queries):
@@ -75,12 +74,12 @@ class _Attention(torch.autograd.Function):
         ctx.save_for_backward(*states)
         ctx.fixed = layout, layer, group
         attended = block(*states[0].shape)
-        layout.built.attend(attended, *states, *layout.work(layer, group))
+        layout.built.attend(attended, *states, layout.work(layer, group))
         return attended
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (layout, layer, group), (query, key, value) = ctx.fixed, ctx.saved_tensors
-        gradients = block(*query.shape), block(*key.shape).zero_(), block(*value.shape).zero_()
-        layout.built.attend_back(*gradients, gradient.contiguous(), query, key, value, *layout.work(layer, group))
+        gradients = block(*query.shape), block(*key.shape), block(*value.shape)
+        layout.built.attend_back(*gradients, gradient.contiguous(), query, key, value, layout.work(layer, group))
         return None, None, None, *gradients

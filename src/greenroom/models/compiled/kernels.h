@@ -7,17 +7,41 @@ typedef struct {
     float scale;
 } Settings;
 
+/* Neighbouring queries of one branch. Its path, as far as the last of them, lists the rows of their keys. */
+typedef struct {
+    int64_t first, queries, path, length;
+} Tile;
+
+/* Over a packed row. Each thread has a row of `rooms`. */
+typedef struct {
+    const Tile *tiles;
+    size count;
+    const int64_t *paths;
+    Settings layer;
+    Matrix rooms;
+} Attention;
+
 /* A sequence that is being decoded. Its first `shared` keys and values are also in the slot of its `twin`. */
 typedef struct {
     int64_t position, twin, shared;
 } Sequence;
 
 /* `out` becomes, or has added to it, `left` times `right`. */
+void multiply(Matrix out, Matrix left, Matrix right, int add, int rounds);
 int multiply_winograd(Matrix out, Matrix left, Matrix right, int add); /* false if it finds no memory */
 void multiply_few(Matrix out, Matrix left, Matrix panels, Matrix bias, Matrix room, int add);
+
 void normalize(Matrix out, Matrix inputs, Matrix weight, float epsilon);
+void normalize_back(Matrix for_inputs, Matrix for_weight, Matrix gradient, Matrix inputs, Matrix weight, float epsilon);
 void rotate(Matrix out, Matrix inputs, Matrix cosines, Matrix sines, float direction);
 void gate(Matrix out, Matrix gates, Matrix ups);
+void gate_back(Matrix gradient, Matrix for_ups, Matrix out, Matrix gates, Matrix ups);
+
+void attend(Matrix out, Matrix query, Matrix key, Matrix value, Attention over);
+void attend_back(
+    Matrix for_query, Matrix for_key, Matrix for_value, Matrix gradient, Matrix query, Matrix key, Matrix value,
+    Attention over
+);
 void attend_cached(
     Matrix out, Matrix query, Matrix key, Matrix value, Matrix key_store, Matrix value_store, const Sequence *sequences,
     Settings layer, Matrix rooms

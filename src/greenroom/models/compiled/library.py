@@ -16,13 +16,23 @@ from typing import Any
 import torch
 
 from greenroom.models.compiled.linear import PackedLinear, multiply
-from greenroom.models.compiled.structures import Buffers, Layer, Matrix, Norm, Settings
+from greenroom.models.compiled.structures import (
+    Attention,
+    Buffers,
+    Kept,
+    Layer,
+    LearningLayer,
+    Matrix,
+    Norm,
+    Room,
+    Settings,
+)
 
 log = logging.getLogger(__name__)
 
 _FLAGS = ("-O2", "-march=native")
 
-_TILES: list[Any] = [c_void_p, c_ssize_t, c_void_p, Settings, Matrix]
+_LAYER: list[Any] = [ctypes.POINTER(LearningLayer), Attention, Kept, Room]
 _ARGUMENTS: dict[str, list[Any]] = {
     "multiply": [Matrix] * 3 + [c_int] * 2,
     "pack_whole": [Matrix] * 2 + [c_int],
@@ -34,9 +44,11 @@ _ARGUMENTS: dict[str, list[Any]] = {
     "gate_back": [Matrix] * 5,
     "summarize": [Matrix] * 2,
     "weigh_probs": [Matrix] * 5,
-    "attend": [Matrix] * 4 + _TILES,
-    "attend_back": [Matrix] * 7 + _TILES,
+    "attend": [Matrix] * 4 + [Attention],
+    "attend_back": [Matrix] * 7 + [Attention],
     "attend_cached": [Matrix] * 6 + [c_void_p, Settings, Matrix],
+    "llama_layer": [Matrix] * 2 + _LAYER,
+    "llama_layer_back": [Matrix] * 3 + _LAYER,
     "step_llama": [ctypes.POINTER(Layer), c_ssize_t, Norm, Buffers, c_void_p, c_ssize_t, Matrix],
 }
 

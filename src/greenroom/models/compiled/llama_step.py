@@ -13,7 +13,7 @@ from greenroom.models.compiled.linear import packed
 from greenroom.models.compiled.structures import Buffers, Layer, Linear, Matrix, Norm
 from greenroom.models.compiled.twins import Twin
 from greenroom.models.kernels import side_by_side
-from greenroom.models.llama import attention_of, projections
+from greenroom.models.llama import attention_of, norms, projections
 from greenroom.models.lora import merged_weights
 
 
@@ -52,10 +52,9 @@ class LlamaStep:
 
     def _layer(self, layer: Any, heads: int, width: int) -> Layer:
         attention, (query, key, value, output, gate, up, down) = attention_of(layer), projections(layer)
-        of_heads = (getattr(layer.self_attn, name, None) for name in ("q_norm", "k_norm"))
         like_keys = torch.empty(1, heads, 1, width, dtype=torch.float32)
         return Layer(
-            *map(_norm, (layer.input_layernorm, *of_heads, layer.post_attention_layernorm)),
+            *map(_norm, norms(layer)),
             *map(self._linear, ([query, key, value], [output], [gate, up], [down])),
             *(Matrix.of(each.flatten(2).flatten(0, 1)) for each in self._cache.stores(attention, like_keys, like_keys)),
             settings(attention, width),

@@ -54,6 +54,11 @@ INLINE Matrix columns_of(Matrix of, size first, size count) {
     return transposed(rows_of(transposed(of), first, count));
 }
 
+INLINE Matrix zeroed(Matrix matrix) {
+    FOR (row, matrix.rows) memset(at(matrix, row, 0), 0, matrix.columns * sizeof(float));
+    return matrix;
+}
+
 /* Into the second cache. */
 INLINE void fetch(const float *from, size count) {
     for (size line = 0; line < count; line += LINE) __builtin_prefetch(from + line, 0, 2);

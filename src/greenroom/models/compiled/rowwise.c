@@ -64,7 +64,7 @@ void gate(Matrix out, Matrix gates, Matrix ups) {
         }
 }
 
-/* `gradient` becomes that of the gates, and `out` is what `gate` gave. */
+/* `gradient` becomes that of the gates, and `out` is what `gate` gave. Outputs may take the inputs' places. */
 void gate_back(Matrix gradient, Matrix for_ups, Matrix out, Matrix gates, Matrix ups) {
 #pragma omp parallel for schedule(guided)
     FOR (row, out.rows)

@@ -1,7 +1,9 @@
 """The structures of the kernels in C, field for field."""
 
 import ctypes
-from ctypes import c_float, c_ssize_t, c_void_p
+from collections.abc import Sequence
+from ctypes import c_float, c_int, c_ssize_t, c_void_p
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,6 +37,19 @@ class Matrix(ctypes.Structure):
         return given if isinstance(given, Matrix) else cls.of(given)
 
 
+def carved(room: Tensor, rows: int, widths: Sequence[int]) -> list[Matrix]:
+    """Dense matrices, one after the other."""
+    whole = Matrix.of(room)
+    if whole.columns != rows * sum(widths):
+        raise ValueError(f"{whole.columns} numbers are not {rows} rows of {list(widths)}")
+    found, address = [], whole.data
+    for width in widths:
+        found.append(Matrix(address, rows, width, width, 1))
+        found[-1].keeps_alive = whole
+        address += rows * width * ctypes.sizeof(c_float)
+    return found
+
+
 class Settings(ctypes.Structure):
     _fields_ = [("width", c_ssize_t), ("window", c_ssize_t), ("scale", c_float)]
 
@@ -45,6 +60,18 @@ class _OfMatrices(ctypes.Structure):
         self.keeps_alive = fields  # ctypes copies their addresses alone
 
 
+class Attention(_OfMatrices):
+    _fields_ = [("tiles", c_void_p), ("count", c_ssize_t), ("paths", c_void_p), ("layer", Settings), ("rooms", Matrix)]
+
+
+def _fields(kind: type, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+_NORMS = "before_attention of_queries of_keys before_mlp"
+
+
+# Of llama_step.c
 class Norm(_OfMatrices):
     _fields_ = [("weight", Matrix), ("epsilon", c_float)]
 
@@ -55,15 +82,38 @@ class Linear(_OfMatrices):
 
 class Layer(_OfMatrices):
     _fields_ = [
-        *((name, Norm) for name in ("before_attention", "of_queries", "of_keys", "before_mlp")),
-        *((name, Linear) for name in ("inward", "outward", "opening", "closing")),
-        ("key_store", Matrix),
-        ("value_store", Matrix),
+        *_fields(Norm, _NORMS),
+        *_fields(Linear, "inward outward opening closing"),
+        *_fields(Matrix, "key_store value_store"),
         ("attention", Settings),
     ]
 
 
 class Buffers(_OfMatrices):
+    _fields_ = _fields(Matrix, "hidden normed states attended opened cosines sines cells")
+
+
+# Of llama_layer.c
+class Projection(_OfMatrices):
+    _fields_ = [*_fields(Matrix, "weight for_weight bias for_bias"), ("adds", c_int)]
+
+
+class LearningNorm(_OfMatrices):
+    _fields_ = [*_fields(Matrix, "weight for_weight"), ("epsilon", c_float)]
+
+
+class LearningLayer(_OfMatrices):
     _fields_ = [
-        (name, Matrix) for name in ("hidden", "normed", "states", "attended", "opened", "cosines", "sines", "cells")
+        *_fields(LearningNorm, _NORMS),
+        *_fields(Projection, "query key value output gate up down"),
+        *_fields(Matrix, "cosines sines"),
+        ("rounds", c_int),
     ]
+
+
+class Kept(_OfMatrices):
+    _fields_ = _fields(Matrix, "raw_queries raw_keys queries keys values attended middle gates ups")
+
+
+class Room(_OfMatrices):
+    _fields_ = _fields(Matrix, "normed gated for_normed for_middle for_attended for_queries for_keys for_values runs")
