@@ -64,34 +64,34 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, features: Tensor, tokens: Tensor, temperature: float, head: Projection) -> Any:
         ctx.set_materialize_grads(False)
-        inputs, chosen = features.to(head.dtype), torch.zeros_like(tokens, dtype=torch.float32)
-        kept, summaries = [], []
-        for words, weight, bias in head.blocks(CPU_BLOCK if features.is_cpu else _GPU_BLOCK):
+        inputs, width = features.to(head.dtype), CPU_BLOCK if features.is_cpu else _GPU_BLOCK
+        homes, places = _places(tokens, width, len(head.weight))
+        kept, summaries, picked = [], [], []
+        for (words, weight, bias), place in zip(head.blocks(width), places, strict=True):
             logits = tempered(head.finish(head.products.logits(inputs, weight, bias)), temperature)
-            places, here = _places(tokens, words)
-            chosen += logits.gather(1, places)[:, 0] * here
+            picked.append(logits.gather(1, place))
             summaries.append(head.rowwise.summarize(logits))
             if ctx.needs_input_grad[0]:
-                kept.append((words, weight, logits))
+                kept.append((words, weight, logits, place))
         tops, masses, moments = torch.stack(summaries, dim=1)
         peak = tops.amax(0)  # taken off first, since large logits have few digits left for what follows
         spread = (masses * (tops - peak).exp()).sum(0).log()
         offsets = tops - peak - spread  # from each block's kept logits to log-probs
         entropy = -(offsets.exp() * (moments + offsets * masses)).sum(0)
-        ctx.fixed = inputs, tokens, temperature, head, tops, offsets, entropy.clone(), kept
-        return chosen - peak - spread, entropy
+        ctx.fixed = inputs, homes, temperature, head, tops, offsets, entropy.clone(), kept
+        return (torch.stack(picked) * homes).sum(0)[:, 0] - peak - spread, entropy
 
     @staticmethod
     def backward(ctx: Any, for_chosen: Tensor, for_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
-        inputs, tokens, temperature, head, tops, offsets, entropy, kept = ctx.fixed
+        inputs, homes, temperature, head, tops, offsets, entropy, kept = ctx.fixed
         del ctx.fixed
         for_inputs, slope = torch.zeros_like(inputs, dtype=torch.float32), head.scale / temperature
         slopes = None if for_entropy is None else for_entropy * -slope
         levels = for_chosen * -slope + (0 if slopes is None else slopes * entropy)
-        for (words, weight, logits), top, offset in zip(kept, tops, offsets, strict=True):
+        pulls = (for_chosen * slope)[:, None] * homes
+        for (words, weight, logits, place), top, offset, pull in zip(kept, tops, offsets, pulls, strict=True):
             gradient = head.rowwise.weigh_probs(logits, offset, levels, slopes)
-            places, here = _places(tokens, words)
-            gradient.scatter_add_(1, places, (for_chosen * here * slope)[:, None])
+            gradient.scatter_add_(1, place, pull)
             if head.softcap is not None:
                 gradient *= 1 - ((logits + top[:, None]) * (temperature / head.softcap)).square_()
             if head.bias is not None and head.bias.requires_grad:
@@ -103,7 +103,8 @@ class _Fused(torch.autograd.Function):
         return for_inputs, None, None, None
 
 
-def _places(tokens: Tensor, words: slice) -> tuple[Tensor, Tensor]:
-    """Where in a block each token is, and whether it is there at all."""
-    inside = tokens.clamp(words.start, words.stop - 1)
-    return (inside - words.start)[:, None], inside == tokens
+def _places(tokens: Tensor, width: int, vocabulary: int) -> tuple[Tensor, Tensor]:
+    """For each block, a column that says which tokens are in it, and one that says where."""
+    places = tokens[:, None] - torch.arange(0, vocabulary, width, device=tokens.device)[:, None, None]
+    homes = (places >= 0) & (places < width)
+    return homes, places * homes
