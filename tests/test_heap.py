@@ -87,6 +87,9 @@ def test_a_run_holds_all_that_is_fetched_for_it(tmp_path, fetched, settings):
     run(loop)
     roles = filter(None, (loop.actor, loop.critic, loop.reference))
     tensors = {each.data_ptr(): each.nbytes for role in roles for each in role.tensors()}
+    for name, moment in (each for role in loop.roles.values() for each in role.state()[0].items()):
+        if "embed_tokens" in name:  # these have pages of their own
+            del tensors[moment.data_ptr()]
     assert fetched == [pytest.approx(sum(tensors.values()) + flat(gradients[0]).nbytes, rel=0.01)]
 
 

@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from greenroom.algo.pacing import longest_warm_up
 from greenroom.config import Config
 from greenroom.config.training import RoleConfig
+from greenroom.learner.lookup import lookup_tables
 from greenroom.models.llama import is_llama
 from greenroom.models.loading import quiet_transformers
 from greenroom.models.networks import head_rows
@@ -40,6 +41,7 @@ class ModelSize:
     vocabulary: int
     linear: int  # the parameters of the body's linear layers
     llama: bool
+    looked_up: int  # the parameters of embeddings that are not also the head
 
     @classmethod
     def of(cls, config: PreTrainedConfig, headless: bool = False) -> "ModelSize":
@@ -58,11 +60,12 @@ class ModelSize:
         value_width = getattr(text, "v_head_dim", None) or key_width
         key_width = getattr(text, "qk_head_dim", None) or key_width  # latent attention's keys are wider
         cached = layers * (getattr(text, "num_key_value_heads", None) or heads) * (key_width + value_width)
-        parameters = sum(each.numel() for each in (model.base_model if headless else model).parameters())
+        used = model.base_model if headless else model
+        parameters, looked_up = (sum(map(torch.numel, each)) for each in (used.parameters(), lookup_tables(used)))
         linear = sum(weight.numel() for weight in weights)
         llama = is_llama(model.base_model) and not unprobeable(config)
         outputs = sum(len(weight) for weight in weights)
-        return cls(parameters, widths, outputs, layers, hidden, cached, text.vocab_size, linear, llama)
+        return cls(parameters, widths, outputs, layers, hidden, cached, text.vocab_size, linear, llama, looked_up)
 
     def gathered(self) -> int:
         """The parameters that FSDP has whole at once: the embeddings, the head, a layer and the next one."""
@@ -141,7 +144,10 @@ class Footprint:
         if config.rollout.lag or longest_warm_up(config) >= config.steps:
             return 0
         reference = self._reference() // 2  # it may stay in its checkpoint's half type
-        return reference + sum(self._learners(offload=False)) + self.actor.trained(config.actor) * _FP32 // self.ranks
+        gradient = self.actor.trained(config.actor) * _FP32 // self.ranks
+        roles = (self.actor, config.actor), (self.critic, config.critic)
+        unmet = sum(2 * size.looked_up * _FP32 // self.ranks for size, role in roles if size and not role.lora)
+        return reference + sum(self._learners(offload=False)) + gradient - unmet
 
     def memo_bytes(self, row_tokens: int) -> int:
         """What `models/memo.py` would hold, if this run can have one."""
