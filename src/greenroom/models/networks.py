@@ -33,7 +33,7 @@ from greenroom.models.transfers import upload
 from greenroom.models.varlen import VarlenLayout
 from greenroom.world import World
 
-_CPU_LOGITS, _GPU_LOGITS = 2**25, 2**28
+_CPU_LOGITS, _GPU_LOGITS = 18 * 2**20, 2**28
 _FEWEST_HEAD_ROWS = 256  # with fewer, the time goes on reading and writing the projection's weight and gradient
 
 
