@@ -58,10 +58,8 @@ def test_rows_that_were_never_met_take_no_memory_even_after_a_resume():
 
 
 def resident_around(tensor):
-    for mapping in psutil.Process().memory_maps(grouped=False):
-        start, end = (int(each, 16) for each in mapping.addr.split("-"))
-        if start <= tensor.data_ptr() < end:
-            return mapping.rss
+    mappings = psutil.Process().memory_maps(grouped=False)  # in the order of their addresses
+    return next(each.rss for each in mappings if tensor.data_ptr() < int(each.addr.split("-")[1], 16))
 
 
 @pytest.mark.parametrize("tied", [False, True])

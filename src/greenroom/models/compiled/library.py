@@ -1,20 +1,17 @@
-"""Builds the C files beside this one."""
+"""The compiled kernels: their signatures, and a check of the build."""
 
 import ctypes
 import logging
-import os
 import shutil
 import subprocess
 import sys
-import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_float, c_int, c_ssize_t, c_void_p
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from greenroom.models.compiled import building
 from greenroom.models.compiled.linear import PackedLinear, multiply
 from greenroom.models.compiled.structures import (
     Attention,
@@ -60,7 +57,7 @@ def has_compiler() -> bool:
 def compiler_has_bf16() -> bool:
     """Whether gcc would use this CPU's bf16 instructions. Before version 10, it builds their slow stand-ins."""
     try:
-        return b"__AVX512BF16__" in _gcc(None, *_FLAGS, "-dM", "-E", "-x", "c", os.devnull)
+        return b"__AVX512BF16__" in building.macros(_FLAGS)
     except (OSError, subprocess.SubprocessError):
         return False
 
@@ -93,20 +90,7 @@ def _squares_rightly(built: ctypes.CDLL, left: torch.Tensor) -> bool:
 
 
 def compile_library(*flags: str) -> ctypes.CDLL:
-    sources = sorted(Path(__file__).parent.glob("*.c"))
-    compiling = [*flags, "-fopenmp", "-fPIC", "-fno-math-errno", "-fno-trapping-math", "-c"]
-    # With no OpenMP library, so that it takes torch's: two pools of threads would fight for the cores.
-    # Symbolic, so that a kernel that calls `rotate` doesn't get another library's.
-    linking = ["-shared", "-Wl,-Bsymbolic", *(f"{source.stem}.o" for source in sources), "-o", "kernels.so"]
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        with ThreadPoolExecutor() as pool:
-            list(pool.map(lambda source: _gcc(folder, *compiling, source), sources))
-        _gcc(folder, *linking)
-        built = ctypes.CDLL(str(Path(folder) / "kernels.so"))
+    built = building.load(flags)
     for name, arguments in _ARGUMENTS.items():
         getattr(built, name).argtypes, getattr(built, name).restype = arguments, None
     return built
-
-
-def _gcc(folder: str | None, *arguments: str | Path) -> bytes:
-    return subprocess.run(["gcc", *arguments], cwd=folder, check=True, capture_output=True, timeout=120).stdout
