@@ -42,6 +42,19 @@ def test_a_changed_source_is_built_again(builds, tmp_path, name, text):
     assert answer() == 3
 
 
+@pytest.mark.parametrize("name", ["answer.h", "answer.c"])
+def test_a_source_that_changes_during_a_build_does_not_get_into_it(builds, tmp_path, monkeypatch, name):
+    text, build = (tmp_path / name).read_text(), building._build
+
+    def build_while_edited(*arguments):
+        (tmp_path / name).write_text(f"#define ANSWER 5\n{text}")
+        build(*arguments)
+        (tmp_path / name).write_text(text)
+
+    monkeypatch.setattr(building, "_build", build_while_edited)
+    assert [answer(), answer(), len(builds)] == [1, 1, 1]
+
+
 def test_another_machine_with_the_same_home_builds_its_own(builds, tmp_path, monkeypatch):
     assert answer() == 1
     (tmp_path / "gcc").write_text(f'#!/bin/sh\nPATH="{os.environ["PATH"]}" exec gcc -DANSWER=4 "$@"\n')

@@ -28,29 +28,32 @@ def macros(flags: Sequence[str]) -> bytes:
 
 
 def load(flags: Sequence[str]) -> ctypes.CDLL:
-    name = _fingerprint(flags)
+    sources = {each.name: each.read_bytes() for each in sorted(_SOURCES.glob("*.[ch]"))}
+    name = _fingerprint(sources, flags)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         built = Path(folder) / "kernels.so"
         if kept := _kept(name):
             built.write_bytes(kept)  # a copy, so that what runs is what was checked
         else:
-            _build(built, flags)
+            _build(built, sources, flags)
             _keep(name, built.read_bytes())
         return ctypes.CDLL(str(built))
 
 
-def _fingerprint(flags: Sequence[str]) -> str:
+def _fingerprint(sources: dict[str, bytes], flags: Sequence[str]) -> str:
     """Of all that a build depends on. Different machines may share one home folder."""
-    sources = [(each.name, each.read_bytes()) for each in sorted(_SOURCES.glob("*.[ch]"))]
     settings = [*flags, *_COMPILING, *_LINKING], sorted(macros(flags).splitlines()), platform.libc_ver()
     return hashlib.sha256(repr((sources, settings)).encode()).hexdigest()
 
 
-def _build(built: Path, flags: Sequence[str]) -> None:
-    sources = sorted(_SOURCES.glob("*.c"))
+def _build(built: Path, sources: dict[str, bytes], flags: Sequence[str]) -> None:
+    """From the text that was fingerprinted, as the files may have changed since."""
+    for name, text in sources.items():
+        built.with_name(name).write_bytes(text)
+    units = sorted(built.parent.glob("*.c"))
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda source: _gcc(built.parent, *flags, *_COMPILING, "-c", source), sources))
-    _gcc(built.parent, *_LINKING, *(f"{source.stem}.o" for source in sources), "-o", built)
+        list(pool.map(lambda unit: _gcc(built.parent, *flags, *_COMPILING, "-c", unit.name), units))
+    _gcc(built.parent, *_LINKING, *(unit.with_suffix(".o") for unit in units), "-o", built)
 
 
 def _kept(name: str) -> bytes | None:
