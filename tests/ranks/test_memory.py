@@ -36,6 +36,12 @@ def test_roles_shrink_with_the_ranks_and_the_inference_copy_does_not(fit, size):
     assert many > 2 * size.parameters
 
 
+def test_only_one_process_is_spared_the_moments_of_its_embeddings(size, llama):
+    config = load_config(settings_for(llama, {"critic.warmup_steps": 0}))
+    one, two = (Footprint(config, size, size, torch.device("cpu"), False, 100, 200, 0, ranks) for ranks in (1, 2))
+    assert 2 * two.certain_bytes() - one.certain_bytes() == 2 * 8 * 32000 * 4096  # two roles' tables, two moments each
+
+
 def test_offload_is_chosen_for_a_ranks_share(fit):
     assert [fit(ranks)["config"].offload for ranks in (4, 16)] == [True, False]
 

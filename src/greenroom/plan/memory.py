@@ -146,8 +146,8 @@ class Footprint:
         reference = self._reference() // 2  # it may stay in its checkpoint's half type
         gradient = self.actor.trained(config.actor) * _FP32 // self.ranks
         roles = (self.actor, config.actor), (self.critic, config.critic)
-        unmet = sum(2 * size.looked_up * _FP32 // self.ranks for size, role in roles if size and not role.lora)
-        return reference + sum(self._learners(offload=False)) + gradient - unmet
+        unmet = sum(2 * size.looked_up * _FP32 for size, role in roles if size and not role.lora)
+        return reference + sum(self._learners(offload=False)) + gradient - (unmet if self.ranks == 1 else 0)
 
     def memo_bytes(self, row_tokens: int) -> int:
         """What `models/memo.py` would hold, if this run can have one."""
