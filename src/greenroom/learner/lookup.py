@@ -1,7 +1,7 @@
 """AdamW for a table of embeddings, of which a run meets only a part.
 
 A row that has never had a gradient has moments of zero, and only decays. So on a CPU it needs neither memory for them
-nor any work. The moments keep their shape, and the results are those of the whole update.
+nor any work. The moments keep their shape, and the results are the whole update's, up to rounding.
 """
 
 import mmap

@@ -106,8 +106,8 @@ void attend_cached(
         const size slot = index % query.rows, head = index / query.rows;
         const Seen keys = seen_by(slot, head, heads, key_store, sequences[slot], layer);
         const Seen values = seen_by(slot, head, heads, value_store, sequences[slot], layer);
-        const size next = (index + 1) % query.rows;
-        const Seen next_keys = seen_by(next, (index + 1) / query.rows, heads, key_store, sequences[next], layer);
+        const size next = (index + 1) % query.rows, next_head = (index + 1) / query.rows % heads;
+        const Seen next_keys = seen_by(next, next_head, heads, key_store, sequences[next], layer);
         store_newest(keys, at(key, slot, head * width)), store_newest(values, at(value, slot, head * width));
         float *queries = at(query, slot, head * group * width), *results = at(out, slot, head * group * width);
         const Matrix weights = {

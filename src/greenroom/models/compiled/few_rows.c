@@ -6,9 +6,10 @@
 #include "tile.h"
 
 #define TALLEST (ROWS < 8 ? ROWS : 8) /* each height is compiled apart, and more would gain nothing */
-#define PART (BYPASSES ? 96 : 192)    /* places of a panel, which stay in the first cache for all groups of rows */
-#define TWO_STREAMS                                                                                                    \
-    (BYPASSES ? 0 : 8) /* up to so many rows wait for memory, which gives more from two places at once */
+/* Places of a panel, which stay in the first cache for all groups of rows. A bypass puts the next ones there too. */
+#define PART (BYPASSES ? 96 : 192)
+/* Up to so many rows wait for memory, which gives more from two places at once, unless it is read with a bypass. */
+#define TWO_STREAMS (BYPASSES ? 0 : 8)
 
 const int panel_width = PANEL;
 

@@ -1,6 +1,7 @@
 """`llama.py`'s layer as one call of `llama_layer.c` each way.
 
-Between that layer's kernels, Python runs on cold caches while the other cores wait: a tenth of a pass, at 135M.
+Between that layer's kernels, Python runs on cold caches while the other cores wait: for a model of 135M
+parameters, that is a tenth of a pass.
 """
 
 import ctypes
@@ -79,6 +80,7 @@ def _projection(layer: Any, backward: bool) -> Projection:
     weight, adds = layer.weight, layer.weight.grad is not None
     if backward and weight.requires_grad and not adds:
         weight.grad = block(*weight.shape)  # the product writes all of it
+    # A frozen reference's matrices are widened a layer at a time, while no gradient needs the room.
     wide = weight if weight.dtype is torch.float32 else block(*weight.shape).copy_(weight)
     bias = Matrix.of(layer.bias), _gradient(layer.bias, backward)
     return Projection(Matrix.operand(wide), _gradient(weight, backward), *bias, adds)

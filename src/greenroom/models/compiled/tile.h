@@ -17,14 +17,14 @@ typedef struct {
     size pace, apart; /* every other place fetches so much further on */
 } Ahead;
 
-/* For what is read once. Zen 5 gets more from memory if that passes the second cache by. Intel's cores would get less.
- */
+/* AMD with AVX-512 reads memory faster past its second cache: so Zen 5 does, and Zen 4 is untried. Intel is slower. */
 #if defined(__SSE4A__) && LANES == 16
 #define BYPASSES 1
 #else
 #define BYPASSES 0
 #endif
 
+/* For what is read once. */
 INLINE void fetch_once(const float *from, size count) {
     for (size line = 0; line < count; line += LINE) __builtin_prefetch(from + line, 0, BYPASSES ? 0 : 2);
 }
