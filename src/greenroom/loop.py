@@ -73,6 +73,8 @@ class Loop:
 
     def _learn(self, step: int, window: Window) -> None:
         actor_trains = step in self.actor.clock.steps  # it sits out the critic's warm-up
+        if actor_trains:
+            self.actor.expect(step, window.segments)
         reference = self._reference_logprobs(window.segments, actor_trains)
         advantages = self._estimate_and_fit_critic(step, window)
         with self.meter.timing("actor"):

@@ -77,6 +77,21 @@ def test_a_run_learns_the_same_from_fewer_products(family, settings, tmp_path, m
     assert max(relative_error(flat(one), flat(other)) for one, other in zip(found, expected, strict=True)) < 1e-4
 
 
+@pytest.mark.parametrize(("settings", "kept"), [({}, False), ({"actor.minibatches": 8}, True)])
+def test_it_waits_for_the_critic_only_if_the_actor_will_read_it(llama, monkeypatch, settings, kept):
+    rollout = {"rollout.prompts": 1, "rollout.samples": 8, "rollout.stop": []}
+    loop, held, recalls = (
+        loop_for(llama, {"critic.warmup_steps": 0} | rollout | settings, data=["what is 1+2?"]),
+        [],
+        [],
+    )
+    network, appraise, read = loop.actor.network, loop.critic.appraise_and_fit, Memo._read
+    monkeypatch.setattr(loop.critic, "appraise_and_fit", lambda *each: held.append(network._memo) or appraise(*each))
+    monkeypatch.setattr(Memo, "_read", lambda *each: recalls.append(True) or read(*each))
+    loop.step(1)
+    assert bool(*held) == bool(recalls) == kept
+
+
 def test_a_step_that_fails_leaves_nothing_for_other_weights(llama, monkeypatch):
     loop, held = loop_for(llama, {"critic.warmup_steps": 0}), []
 

@@ -1,7 +1,7 @@
 """A policy or a critic, as the learner and the engine use it: a body that reads rows, and a head on its output."""
 
 import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -25,7 +25,7 @@ from greenroom.models.loading import quiet_transformers, rope_switch
 from greenroom.models.logprobs import Projection, from_features, from_logits
 from greenroom.models.lora import Adapter, merged_state
 from greenroom.models.memo import Memo, Recall, afresh
-from greenroom.models.packing import Row
+from greenroom.models.packing import Query, Row, pack
 from greenroom.models.rowwise import CompiledRowwise, Rowwise
 from greenroom.models.shards import Shards
 from greenroom.models.tiles import PackedLayout
@@ -181,6 +181,11 @@ class Network:
         try:
             yield
         finally:
+            self._memo = None
+
+    def keep_memo_for(self, queries: Sequence[Query]) -> None:
+        """Give up the memo now, unless the first row of these would read it."""
+        if self._memo and self._memo.reading(next(pack(queries, self.compute.row_tokens))) is afresh:
             self._memo = None
 
     def _recall(self, row: Row) -> Recall:
