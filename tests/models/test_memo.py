@@ -77,19 +77,36 @@ def test_a_run_learns_the_same_from_fewer_products(family, settings, tmp_path, m
     assert max(relative_error(flat(one), flat(other)) for one, other in zip(found, expected, strict=True)) < 1e-4
 
 
-@pytest.mark.parametrize(("settings", "kept"), [({}, False), ({"actor.minibatches": 8}, True)])
-def test_it_waits_for_the_critic_only_if_the_actor_will_read_it(llama, monkeypatch, settings, kept):
-    rollout = {"rollout.prompts": 1, "rollout.samples": 8, "rollout.stop": []}
-    loop, held, recalls = (
-        loop_for(llama, {"critic.warmup_steps": 0} | rollout | settings, data=["what is 1+2?"]),
-        [],
-        [],
-    )
-    network, appraise, read = loop.actor.network, loop.critic.appraise_and_fit, Memo._read
-    monkeypatch.setattr(loop.critic, "appraise_and_fit", lambda *each: held.append(network._memo) or appraise(*each))
+@pytest.mark.parametrize(
+    ("settings", "always"),
+    [
+        ({}, False),
+        ({"compute.micro_batch_tokens": 20}, False),
+        ({"rollout.window": 8, "advantage.edge_tokens": 5, "rollout.samples": 16}, True),
+        ({"rollout.window": 10, "advantage.cut": "drop", "rollout.samples": 16}, True),
+        ({"rollout.window": 12, "advantage.cut": "drop", "actor.minibatches": 3}, False),
+    ],
+)
+def test_it_waits_for_the_critic_just_if_the_actor_will_read_it(llama, monkeypatch, settings, always):
+    rollout = {"steps": 12, "rollout.prompts": 1, "rollout.samples": 5, "rollout.max_new_tokens": 20}
+    read, recalls = Memo._read, []
     monkeypatch.setattr(Memo, "_read", lambda *each: recalls.append(True) or read(*each))
-    loop.step(1)
-    assert bool(*held) == bool(recalls) == kept
+
+    def steps(expects):
+        """For each, whether the critic worked beside a memo, and whether the actor then read one."""
+        loop, held = loop_for(llama, {"critic.warmup_steps": 0, "actor.lr": 1e-12} | rollout | settings), []
+        network, appraise = loop.actor.network, loop.critic.appraise_and_fit
+        loop.critic.appraise_and_fit = lambda *each: held.append(network._memo is not None) or appraise(*each)
+        if not expects:
+            loop.actor.expect = lambda *_: None
+        for step in range(1, 13):
+            recalls.clear()
+            loop.step(step)
+            yield held.pop(), bool(recalls)
+
+    useful = [was_read for _, was_read in steps(expects=False)]
+    assert list(steps(expects=True)) == [(each, each) for each in useful]
+    assert any(useful) and all(useful) == always
 
 
 def test_a_step_that_fails_leaves_nothing_for_other_weights(llama, monkeypatch):

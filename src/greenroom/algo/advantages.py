@@ -56,10 +56,17 @@ def group_baseline(segments: Sequence[Segment], estimator: str) -> PerAction:
     return {segment: advantages[segment] for segment in segments}
 
 
+def trained_length(segment: Segment, config: AdvantageConfig) -> int:
+    """How many of its first actions the actor trains on."""
+    if segment.episode.finished:
+        return len(segment)
+    return 0 if config.cut == "drop" else max(len(segment) - config.edge_tokens, 0)
+
+
 def trained_advantages(raw: Mapping[Segment, list[float]], config: AdvantageConfig) -> PerAction:
     """What the actor's loss sees: a paused segment's edge cut off, and the rest whitened together and clamped."""
     kept = {
-        segment: each if segment.episode.finished else each[: max(len(each) - config.edge_tokens, 0)]
+        segment: each[: trained_length(segment, config)]
         for segment, each in raw.items()
         if segment.episode.finished or config.cut != "drop"
     }

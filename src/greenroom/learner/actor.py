@@ -83,10 +83,11 @@ class Actor(Learner[PolicyNetwork], _PolicyRole):
     def score(self, sequences: Sequence[tuple[list[int], int]]) -> list[list[float]]:
         return self._logprobs([Query(tokens, range(start - 1, len(tokens) - 1)) for tokens, start in sequences])
 
-    def expect(self, step: int, segments: Sequence[Segment]) -> None:
-        """Called before the other roles work, so that they needn't do so beside a memo that is of no use."""
-        for _, first in self.clock.updates(step, 0, segments)[:1]:
-            self.network.keep_memo_for([_query(each.episode, each.start, len(each.episode.actions)) for each in first])
+    def expect(self, step: int, lengths: dict[Segment, int]) -> None:
+        """Learn how much of each segment will train, so that the other roles needn't work beside a useless memo."""
+        updates = self.clock.updates(step, 0, [each for each, length in lengths.items() if length])
+        first = updates[0][1] if updates else []
+        self.network.keep_memo_for([_query(each.episode, each.start, each.start + lengths[each]) for each in first])
 
     def lesson(self, advantages: PerAction, reference: PerAction) -> Lesson:
         """A segment trains on as many of its first actions as it has advantages."""

@@ -141,7 +141,7 @@ class Network:
 
     def _features(self, row: Row, layout: attention.Layout | None) -> Tensor:
         ids, forwards = self.compute.ids, self._llama_forwards(row, packed=layout is None)
-        if torch.is_grad_enabled() and len(row) > self.compute.row_tokens:
+        if torch.is_grad_enabled() and self._is_checkpointed(row):
             forwards |= {
                 layer: partial(checkpoint, forwards.get(layer, layer.forward), use_reentrant=False)
                 for layer in self._layers
@@ -185,14 +185,19 @@ class Network:
 
     def keep_memo_for(self, queries: Sequence[Query]) -> None:
         """Give up the memo now, unless the first row of these would read it."""
-        if self._memo and self._memo.reading(next(pack(queries, self.compute.row_tokens))) is afresh:
-            self._memo = None
+        if self._memo is not None:
+            row = next(pack(queries, self.compute.row_tokens), None)
+            if row is None or self._is_checkpointed(row) or self._memo.reading(row) is afresh:
+                self._memo = None
+
+    def _is_checkpointed(self, row: Row) -> bool:
+        return len(row) > self.compute.row_tokens
 
     def _recall(self, row: Row) -> Recall:
         memo, trains = self._memo, torch.is_grad_enabled()
         if trains:
             self._memo = None
-        if memo is None or len(row) > self.compute.row_tokens:  # so long a row must keep as little as it can
+        if memo is None or self._is_checkpointed(row):  # so long a row must keep as little as it can
             return afresh
         return memo.reading(row) if trains else memo.writing(row)
 
