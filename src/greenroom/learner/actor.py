@@ -85,8 +85,7 @@ class Actor(Learner[PolicyNetwork], _PolicyRole):
 
     def expect(self, step: int, lengths: dict[Segment, int]) -> None:
         """Learn how much of each segment will train, so that the other roles needn't work beside a useless memo."""
-        updates = self.clock.updates(step, 0, [each for each, length in lengths.items() if length])
-        first = updates[0][1] if updates else []
+        first = self.clock.first_minibatch(step, [each for each, length in lengths.items() if length])
         self.network.keep_memo_for([_query(each.episode, each.start, each.start + lengths[each]) for each in first])
 
     def lesson(self, advantages: PerAction, reference: PerAction) -> Lesson:

@@ -37,7 +37,7 @@ class Critic(Learner[ValueNetwork]):
     def lesson(self, step: int, segments: Sequence[Segment]) -> tuple[PerAction, Lesson]:
         """The values lack the first minibatch's, until its update adds them: that pass needn't be made twice."""
         finished = [segment for segment in segments if segment.episode.finished]
-        first = {segment for _, minibatch in self.clock.updates(step, 0, finished)[:1] for segment in minibatch}
+        first = set(self.clock.first_minibatch(step, finished))
         others = [segment for segment in segments if segment not in first]
         values = dict(zip(others, self._read([_query(segment) for segment in others], self._values), strict=True))
         return values, Lesson(finished, partial(self._backward, values))
