@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from greenroom.models.attention import Layout
 from greenroom.models.kernels import Linear, frozen_linear, side_by_side
-from greenroom.models.llama import attention_of, projections
+from greenroom.models.llama import attention_of, norms, projections
 from greenroom.models.lora import merged_weights
 from greenroom.models.networks import Compute
 from greenroom.models.rowwise import Rowwise
@@ -32,8 +32,8 @@ def frozen_forwards(backbone: nn.Module, compute: Compute) -> dict[nn.Module, Li
         layers, weights, biases = zip(*siblings, strict=True)
         forwards |= zip(layers, _projections(weights, biases, compute), strict=True)
     modules: list[Any] = list(names)
-    norms = [each for each in modules if hasattr(each, "variance_epsilon") and _is_plain_rms_norm(each.__class__)]
-    return forwards | {norm: partial(_rms_norm, norm.weight, norm.variance_epsilon, norm.forward) for norm in norms}
+    plain = [each for each in modules if hasattr(each, "variance_epsilon") and _is_plain_rms_norm(each.__class__)]
+    return forwards | {norm: partial(_rms_norm, norm.weight, norm.variance_epsilon, norm.forward) for norm in plain}
 
 
 def frozen_llama_layers(backbone: Any, rowwise: Rowwise) -> dict[nn.Module, Callable[..., Tensor]]:
@@ -55,19 +55,20 @@ def _llama_layer(
         return rowwise.normalize(rows, norm.weight, norm.variance_epsilon).view(inputs.shape)
 
     query, key, value, output, gate, up, down = projections(layer)
+    before_attention, *of_heads, before_mlp = norms(layer)
     hidden, attention = hidden_states.flatten(0, 1), layer.self_attn
     cosines, sines = (each.flatten(0, 1) for each in position_embeddings)
 
-    inputs = normed(hidden, layer.input_layernorm)
+    inputs = normed(hidden, before_attention)
     states = [query(inputs), key(inputs), value(inputs)]
-    for index, name in enumerate(["q_norm", "k_norm"]):
-        heads = normed(states[index], getattr(attention, name)) if hasattr(attention, name) else states[index]
+    for index, norm in enumerate(of_heads):
+        heads = states[index] if norm is None else normed(states[index], norm)
         states[index] = rowwise.rotate(heads, cosines, sines, 1)
     by_head = (each.view(*hidden_states.shape[:2], -1, attention.head_dim).transpose(1, 2) for each in states)
     attended = greenroom_layout.attend(attention_of(layer), *by_head).transpose(1, 2).reshape(len(hidden), -1)
 
     hidden = hidden + output(attended)
-    inputs = normed(hidden, layer.post_attention_layernorm)
+    inputs = normed(hidden, before_mlp)
     return (hidden + down(rowwise.gate(gate(inputs), up(inputs)))).view_as(hidden_states)
 
 

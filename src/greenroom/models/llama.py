@@ -66,18 +66,19 @@ class Llama:
     ) -> Tensor:
         """Only the `wanted` tokens go on after attention. That is for the last layer, which no other token reads."""
         query, key, value, output, gate, up, down = projections(layer)
+        before_attention, *of_heads, before_mlp = norms(layer)
         whole, angles, attention = hidden_states.squeeze(0), [each[0] for each in position_embeddings], layer.self_attn
 
-        states = list(self._project(whole, layer.input_layernorm, query, key, value))
-        for index, name in enumerate(["q_norm", "k_norm"]):
-            normed = self._norm(states[index], getattr(attention, name)) if hasattr(attention, name) else states[index]
+        states = list(self._project(whole, before_attention, query, key, value))
+        for index, norm in enumerate(of_heads):
+            normed = states[index] if norm is None else self._norm(states[index], norm)
             states[index] = _Rotated.apply(self.rowwise, normed, *angles)
         by_head = (each.view(1, len(whole), -1, attention.head_dim).transpose(1, 2) for each in states)
         attended = greenroom_layout.attend(attention_of(layer), *by_head).transpose(1, 2).reshape(len(whole), -1)
 
         hidden, attended = (whole, attended) if wanted is None else (whole[wanted], attended[wanted])
         hidden = _Added.apply(self.rowwise, *self._project(attended, None, output), hidden)
-        opened = self._project(hidden, layer.post_attention_layernorm, gate, up)
+        opened = self._project(hidden, before_mlp, gate, up)
         kept = torch.bfloat16 if self.products.rounds and torch.is_grad_enabled() else attended.dtype
         closed = _Gated.apply(self, down, kept, *opened, *down.parameters())
         hidden = _Added.apply(self.rowwise, closed[None], hidden[None])  # not a view of the sum, which FSDP warns of

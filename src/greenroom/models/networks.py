@@ -164,12 +164,11 @@ class Network:
         llama, (*earlier, last) = Llama(self.compute.rowwise(), self.compute.products), self._layers
         recall, products = self._recall(row), self.compute.products
         in_c = packed and recall is afresh and products.kernel == "compiled" and self.compute.built()
-        forwards: dict[nn.Module, Callable[..., Tensor]] = {
-            layer: partial(llama_layer.forward, layer, products.rounds)
-            if in_c and not llama_layer.has_adapter(layer)
-            else partial(replace(llama, recall=recall).forward, layer, None)
-            for layer in earlier
-        }
+        recalling = replace(llama, recall=recall)
+        forwards = {layer: partial(recalling.forward, layer, None) for layer in earlier}
+        for layer in earlier:
+            if in_c and not llama_layer.has_adapter(layer):
+                forwards[layer] = partial(llama_layer.forward, layer, products.rounds)
         if self._is_cpu_fp32 and type(table := self.backbone.embed_tokens) is nn.Embedding:
             forwards[table] = partial(embedded, table)
         return {**forwards, last: partial(llama.forward, last, self.compute.ids(np.unique(row.wanted)))}

@@ -9,18 +9,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from greenroom.models.compiled.attention import CompiledLayout, settings
 from greenroom.models.compiled.blocks import block
 from greenroom.models.compiled.structures import Kept, LearningLayer, LearningNorm, Matrix, Projection, Room, carved
 from greenroom.models.kernels import gradient_of
 from greenroom.models.llama import attention_of, norms, projections
+from greenroom.models.lora import unadapted
 from greenroom.models.rowwise import RUNS, CompiledRowwise
 
 
 def has_adapter(layer: Any) -> bool:
-    return any(type(each) is not nn.Linear for each in projections(layer))
+    return any(unadapted(each) is not each for each in projections(layer))
 
 
 def forward(
@@ -45,7 +46,8 @@ class _Call:
         self.built, self._rows = layout.built, len(angles[0])
         sizes = [len(each.weight) for each in projections(layer)]
         self._queries, self._keys, _, self._hidden, self._inner, _, _ = sizes
-        raw = [self._queries, self._keys] if hasattr(layer.self_attn, "q_norm") else [0, 0]
+        _, of_queries, of_keys, _ = norms(layer)
+        raw = [self._queries if of_queries else 0, self._keys if of_keys else 0]
         self._kept = [*raw, *sizes[:3], self._queries, self._hidden]
 
     def blocks_to_keep(self) -> tuple[Tensor, Tensor]:
